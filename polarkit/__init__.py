@@ -1,0 +1,3 @@
+"""Multilingual classifiers of polarization and stereotypes."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""From members' probabilities to calibrated probabilities and decisions."""

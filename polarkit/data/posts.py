@@ -1,0 +1,45 @@
+"""Rows of text with their labels: what readers produce and models consume."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+UNKNOWN_LANGUAGE = "und"
+
+
+@dataclass(frozen=True)
+class Posts:
+    """Parallel arrays, a row for each post. Strings are in object arrays, and labels in the task's order."""
+
+    ids: np.ndarray
+    langs: np.ndarray
+    texts: np.ndarray
+    # float32 (rows, labels): 0, 1, or NaN where unknown. Exclusive classes are one-hot.
+    gold: np.ndarray
+    # Annotators' mean votes, shaped like `gold`.
+    soft: np.ndarray | None = None
+    # Rows of one group stay on one side of any split.
+    groups: np.ndarray | None = None
+    # The conversation around each text, "" where there is none.
+    before: np.ndarray | None = None
+    after: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def take(self, rows: np.ndarray | slice) -> "Posts":
+        columns = {field.name: getattr(self, field.name) for field in fields(self)}
+        return Posts(**{name: column[rows] for name, column in columns.items() if column is not None})
+
+    def column(self, name: str) -> np.ndarray:
+        """A field's values, or what its absence means: no votes beyond gold, no relatives, no context."""
+        values = getattr(self, name)
+        if values is not None:
+            return values
+        return {"soft": self.gold, "groups": self.ids}.get(name, np.full(len(self), "", dtype=object))
+
+
+def concatenate(parts: Sequence[Posts]) -> Posts:
+    names = [field.name for field in fields(Posts) if any(getattr(part, field.name) is not None for part in parts)]
+    return Posts(**{name: np.concatenate([part.column(name) for part in parts]) for name in names})

@@ -1,0 +1,26 @@
+"""Mistakes that the user can mend, and how a script ends on one."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec
+
+P = ParamSpec("P")
+
+
+class UserError(Exception):
+    """Its message names the file, row or flag at fault, and the remedy."""
+
+
+def without_traceback(main: Callable[P, None]) -> Callable[P, None]:
+    """Make a script's `main` exit with one message when the fault is not polarkit's."""
+
+    @functools.wraps(main)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            main(*args, **kwargs)
+        except (UserError, OSError) as error:
+            raise SystemExit(f"error: {error}") from None
+        except KeyboardInterrupt:
+            raise SystemExit(130) from None
+
+    return guarded

@@ -1,0 +1,18 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Nothing in the suite may leave loopback. The clients read these when they are imported.
+os.environ.update(HF_HUB_DISABLE_XET="1", HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1")
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder of real data and probabilities, which may not be redistributed with the code."""
+    folder = Path(os.environ.get("POLARKIT_TEST_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("needs the real data: set POLARKIT_TEST_DATA")
+    return folder
