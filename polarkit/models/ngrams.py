@@ -1,0 +1,76 @@
+"""Hashed n-gram counts and their TF-IDF weights. Hashes stand in for a vocabulary, which would publish the texts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+# Saved weights are indexed by these hashes: a change to them needs a new run format.
+BITS = 22
+BUCKETS = 1 << BITS
+MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+LONGEST = 5
+# A row's number within its block shares 32 bits with the bucket, and such keys sort fastest.
+BLOCK_ROWS = 1 << (32 - BITS)
+SPACE = ord(" ")
+
+
+def count_ngrams(texts: Sequence[str]) -> sparse.csr_array:
+    """1 + log(count) of each lower-cased n-gram within a word, shaped (texts, BUCKETS)."""
+    blocks = [_count_block(texts[start : start + BLOCK_ROWS]) for start in range(0, len(texts) or 1, BLOCK_ROWS)]
+    return sparse.vstack(blocks, format="csr")
+
+
+def _count_block(texts: Sequence[str]) -> sparse.csr_array:
+    # Each word follows one space, which also ends the word before it.
+    spaced = [" ".join(["", *text.lower().split()]) for text in texts]
+    codes = np.frombuffer(("".join(spaced) + " ").encode("utf-32-le", "surrogatepass"), np.uint32)
+    firsts = np.arange(len(texts), dtype=np.uint32) << BITS
+    rows = np.repeat(firsts, list(map(len, spaced)))
+    keys = np.concatenate([rows[at] | (hashes >> (64 - BITS)).astype(np.uint32) for at, hashes in _ngrams(codes)])
+    keys.sort()
+    first = np.ones(len(keys), bool)
+    first[1:] = keys[1:] != keys[:-1]
+    starts = np.flatnonzero(first)
+    counts = np.diff(starts, append=len(keys)).astype(np.float32)
+    keys = keys[starts]
+    bounds = np.append(np.searchsorted(keys, firsts), len(keys)).astype(np.int32)
+    columns = (keys & (BUCKETS - 1)).astype(np.int32)
+    return sparse.csr_array((1 + np.log(counts), columns, bounds), shape=(len(texts), BUCKETS))
+
+
+def _ngrams(codes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The positions and hashes of the n-grams of each length. Only the ends of an n-gram may be spaces."""
+    at = np.arange(len(codes) - 1)
+    hashes = codes[at] * MULTIPLIER
+    for last in range(1, LONGEST):
+        added = codes[at + last]
+        hashes = (hashes ^ (hashes >> 32) ^ added) * MULTIPLIER
+        yield at, hashes
+        unfinished = added != SPACE
+        at, hashes = at[unfinished], hashes[unfinished]
+
+
+@dataclass(frozen=True)
+class Weighting:
+    """The buckets that at least two training texts hold, and the inverse document frequency of each."""
+
+    buckets: np.ndarray
+    idf: np.ndarray
+
+    @classmethod
+    def fit(cls, counts: sparse.csr_array) -> "Weighting":
+        frequency = np.bincount(counts.indices, minlength=1)
+        # With no repeated n-gram, one empty column still lets a model learn how common each label is.
+        buckets = np.flatnonzero(frequency >= 2) if frequency.max() >= 2 else np.zeros(1, int)
+        idf = 1 + np.log((1 + counts.shape[0]) / (1 + frequency[buckets]))
+        return cls(buckets.astype(np.int32), idf.astype(np.float16))
+
+    def apply(self, counts: sparse.csr_array) -> sparse.csr_array:
+        """TF-IDF rows of length 1, with a column for each of `buckets`."""
+        features = counts[:, self.buckets]
+        features.data *= self.idf.astype(np.float32)[features.indices]
+        lengths = np.sqrt(features.power(2).sum(axis=1))
+        features.data /= np.repeat(lengths, np.diff(features.indptr))
+        return features
