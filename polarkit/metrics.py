@@ -1,0 +1,200 @@
+"""The official scores. Training, ensembling, reports, score.py and the `evaluate` metric all get them here."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polarkit.information import cross_entropy, icm, icm_soft
+from polarkit.probabilities import Probabilities
+from polarkit.tasks import Task
+
+Scores = dict[str, dict[str, Any]]
+# Resampling works on this many rows at a time, so that its memory does not grow with the split.
+RESAMPLED_ROWS = 2048
+
+
+class Counts(NamedTuple):
+    """For each label (the last axis), over the rows whose gold is known. Every hard score follows from these."""
+
+    hits: np.ndarray
+    predicted: np.ndarray
+    positives: np.ndarray
+    known: np.ndarray
+
+    def take(self, labels: list[int]) -> "Counts":
+        return Counts(*(count[..., labels] for count in self))
+
+    def pooled(self) -> "Counts":
+        return Counts(*(count.sum(axis=0, keepdims=True) for count in self))
+
+    def with_negative_class(self) -> "Counts":
+        """A binary label's counts, as those of two exclusive classes."""
+        hits, predicted, positives, known = self
+        negative = (known - predicted - positives + hits, known - predicted, known - positives, known)
+        return Counts(*(np.concatenate(pair, axis=-1) for pair in zip(negative, self, strict=True)))
+
+    def share_of(self, total: np.ndarray) -> np.ndarray:
+        """Hits over a total: 0 where that is undefined, as officially, and NaN where there is no gold."""
+        return np.where(self.known > 0, self.hits / np.where(total > 0, total, 1), np.nan)
+
+    @property
+    def f1(self) -> np.ndarray:
+        return self.share_of((self.predicted + self.positives) / 2)
+
+    @property
+    def precision(self) -> np.ndarray:
+        return self.share_of(self.predicted)
+
+    @property
+    def recall(self) -> np.ndarray:
+        return self.share_of(self.positives)
+
+
+def mean_of_known(values: np.ndarray, axis: int) -> np.ndarray:
+    """np.nanmean, without its warning for a slice that is all NaN."""
+    known = (~np.isnan(values)).sum(axis=axis)
+    return np.nansum(values, axis=axis) / np.where(known > 0, known, np.nan)
+
+
+def language_rows(langs: np.ndarray) -> dict[str, np.ndarray]:
+    rows = defaultdict(list)
+    for row, lang in enumerate(langs.tolist()):
+        rows[lang].append(row)
+    return {lang: np.array(rows[lang]) for lang in sorted(rows)}
+
+
+def decisions_of(task: Task, split: Probabilities) -> np.ndarray:
+    return task.decide(split.prob) if split.pred is None else split.pred.astype(bool)
+
+
+def count_by_language(gold: np.ndarray, decisions: np.ndarray, languages: dict[str, np.ndarray]) -> Counts:
+    """Counts shaped (languages, labels)."""
+    known, positives = ~np.isnan(gold), gold >= 0.5
+    marks = (positives & decisions, known & decisions, positives, known)
+    return Counts(*(np.array([mark[rows].sum(axis=0) for rows in languages.values()]) for mark in marks))
+
+
+def metric_name(part: Task) -> str:
+    if part.metric == "icm":
+        return "ICM"
+    return "F1" if part.metric == "macro_f1" and part.kind == "binary" else "Macro-F1"
+
+
+def is_pooled(part: Task) -> bool:
+    """Whether the score is over all rows at once, and not a mean over languages."""
+    return part.campaign == "detests"
+
+
+def score_counts(part: Task, counts: Counts) -> np.ndarray:
+    """The part's metric for each set of counts, NaN for a set without gold."""
+    if part.metric == "icm":
+        return icm(counts.hits, counts.predicted, counts.positives)
+    if part.metric == "two_class_f1":
+        counts = counts.with_negative_class()
+    elif part.kind != "exclusive":
+        return mean_of_known(counts.f1, axis=-1)
+    # Like scikit-learn, average over the classes that occur in gold or in the predictions.
+    return mean_of_known(np.where(counts.predicted + counts.positives > 0, counts.f1, np.nan), axis=-1)
+
+
+def overall_score(part: Task, counts: Counts) -> np.ndarray:
+    """The official score, from counts whose first axis is the language."""
+    return mean_of_known(score_counts(part, counts.pooled() if is_pooled(part) else counts), axis=0)
+
+
+def class_shares(part: Task, values: np.ndarray) -> np.ndarray:
+    """Probabilities or votes in float64, a column for each of `part.classes`."""
+    values = values.astype(np.float64)
+    return np.hstack([1 - values, values]) if part.kind == "binary" else values
+
+
+def score_soft(part: Task, votes: np.ndarray, shares: np.ndarray, langs: np.ndarray) -> dict[str, Any] | None:
+    """DETESTS-Dis's soft track, from two matrices of class shares. None where no row has votes."""
+    name, measure = ("ICM-Soft", icm_soft) if part.metric == "icm" else ("cross-entropy", cross_entropy)
+    known = ~np.isnan(votes).any(axis=1)
+    if not known.any():
+        return None
+    votes, shares = votes[known], shares[known]
+    by_language = {lang: measure(votes[rows], shares[rows]) for lang, rows in language_rows(langs[known]).items()}
+    return {"score": measure(votes, shares), "by_language": by_language, "metric": name, "rows": len(votes)}
+
+
+def score_split(task: Task, split: Probabilities) -> Scores:
+    """Each part's ungated scores. Unknown gold is left out, and so is a part without gold or without probabilities."""
+    if not len(split):
+        return {}
+    languages = language_rows(split.langs)
+    all_counts = count_by_language(split.gold, decisions_of(task, split), languages)
+    scores: Scores = {}
+    for part in task.parts:
+        columns = [split.labels.index(label) for label in part.labels]
+        counts, prob = all_counts.take(columns), split.prob[:, columns]
+        if not counts.known.any() or np.isnan(prob).all(axis=0).any():
+            continue
+        scores[part.name] = {
+            "score": float(overall_score(part, counts)),
+            "by_language": _named(list(languages), score_counts(part, counts)),
+            "f1_by_label": _named(part.labels, mean_of_known((counts.pooled() if is_pooled(part) else counts).f1, 0)),
+            "metric": metric_name(part),
+            "rows": int((~np.isnan(split.gold[:, columns])).any(axis=1).sum()),
+        }
+        if part.campaign == "detests" and split.soft is not None:
+            soft = score_soft(part, class_shares(part, split.soft[:, columns]), class_shares(part, prob), split.langs)
+            scores[part.name].update({"soft": soft} if soft else {})
+    return scores
+
+
+def _named(names: Sequence[str], values: np.ndarray) -> dict[str, float]:
+    return {name: float(value) for name, value in zip(names, values, strict=True) if not np.isnan(value)}
+
+
+def headline(scores: Scores) -> float:
+    """The mean over parts, or NaN where there is none."""
+    return float(mean_of_known(np.array([part["score"] for part in scores.values()]), axis=0))
+
+
+def score_splits(task: Task, splits: dict[str, Probabilities]) -> dict[str, Scores]:
+    """The content of metrics.json. A split without gold is absent."""
+    metrics = {name: scores for name, split in splits.items() if (scores := score_split(task, split))}
+    if task.parent:
+        for name, scores in metrics.items():
+            gated = replace(splits[name], pred=task.gate(decisions_of(task, splits[name])))
+            for part, score in score_split(task, gated).items():
+                scores[part]["gated_score"] = score["score"]
+    return metrics
+
+
+def bootstrap_scores(
+    task: Task, split: Probabilities, decisions: list[np.ndarray], rounds: int, seed: int
+) -> np.ndarray:
+    """Scores shaped (decisions, rounds, parts), NaN for a part without gold.
+
+    Rows are resampled within each language, and all decisions meet the same resamples, so differences are paired.
+    """
+    if not len(split):
+        return np.full((len(decisions), rounds, len(task.parts)), np.nan)
+    random = np.random.default_rng(seed)
+    known, positives = ~np.isnan(split.gold), split.gold >= 0.5
+    chosen = np.stack(decisions, axis=1).astype(bool)
+    shared = np.stack([positives, known], axis=1)
+    marks = np.concatenate([chosen & positives[:, None], chosen & known[:, None], shared], axis=1)
+    sums = np.stack([_resampled_sums(marks[rows], rounds, random) for rows in language_rows(split.langs).values()])
+    n = len(decisions)
+    counts = Counts(*np.broadcast_arrays(*np.split(sums, [n, 2 * n, 2 * n + 1], axis=2)))
+    scores = [overall_score(part, counts.take([split.labels.index(x) for x in part.labels])) for part in task.parts]
+    return np.stack(scores, axis=-1).swapaxes(0, 1)
+
+
+def _resampled_sums(marks: np.ndarray, rounds: int, random: np.random.Generator) -> np.ndarray:
+    """Sum `marks` over each of `rounds` resamples of its rows, as a product with how often each row was drawn."""
+    blocks = np.array_split(marks.reshape(len(marks), -1), -(-len(marks) // RESAMPLED_ROWS))
+    draws = random.multinomial(len(marks), [len(block) / len(marks) for block in blocks], size=rounds)
+    sums = np.zeros((rounds, marks[0].size))
+    for block, drawn in zip(blocks, draws.T, strict=True):
+        cells = np.repeat(np.arange(rounds) * len(block), drawn) + random.integers(len(block), size=drawn.sum())
+        weights = np.bincount(cells, minlength=rounds * len(block)).reshape(rounds, -1)
+        sums += weights.astype(np.float32) @ block.astype(np.float32)
+    return sums.reshape(rounds, *marks.shape[1:])
