@@ -1,0 +1,161 @@
+"""Pushing a finished run or ensemble: the model to USER/NAME, and its probabilities to a dataset beside it.
+
+Each repo gets one commit, the dataset first. The model's commit pins the dataset's, so wherever a push stops, the
+weights on the Hub lead to their own probabilities.
+"""
+
+import argparse
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from polarkit.errors import UserError
+from polarkit.folders import content_hash, read_json
+from polarkit.hub import DATASET_SUFFIX, HUB_ID, PAIRING, hub_errors, probabilities_hash, record_path, retrying
+from polarkit.reports.cards import card_for_hub, dataset_card
+
+# A file's name in the repo, and what it holds.
+Uploads = dict[str, Path | bytes]
+
+
+def add_hub_flags(parser: argparse.ArgumentParser) -> None:
+    hub = parser.add_argument_group("Hugging Face Hub")
+    flag = hub.add_argument
+    flag("--push_to_hub", action="store_true", help="publish when finished; on a finished folder, only publish")
+    flag("--hub_model_id", metavar="USER/NAME", help=f"the probabilities go to the dataset USER/NAME{DATASET_SUFFIX}")
+    flag("--hub_public", action="store_true", help="make both repos public; also needed to push to a public repo")
+    flag("--hub_overwrite", action="store_true", help="replace other work in the repos; it stays in their history")
+
+
+@dataclass(frozen=True)
+class Repo:
+    """A repo that may be written to, as it was when that was checked."""
+
+    repo_id: str
+    repo_type: str
+    head: str | None
+    private: bool
+    # Files of the work that this push replaces.
+    replaced: list[str]
+
+
+def check_push(args: argparse.Namespace, folder: Path) -> None:
+    """Find out before any work is done whether the push will be allowed. Missing repos are created, empty."""
+    if not args.push_to_hub:
+        if args.hub_public or args.hub_overwrite or args.hub_model_id:
+            raise UserError("The --hub_* flags do nothing without --push_to_hub. Add it, or leave them out.")
+        return
+    named = HUB_ID.fullmatch(args.hub_model_id or "")
+    if not named or named[2]:
+        raise UserError("--push_to_hub needs --hub_model_id USER/NAME, with no @REVISION.")
+    kept = record_path(folder) and not getattr(args, "overwrite_output_dir", False)
+    with hub_errors(args.hub_model_id, "Nothing was done."):
+        retrying(lambda: _claim_both(args, _fingerprint(folder) if kept else None))
+
+
+def push(args: argparse.Namespace, folder: Path) -> None:
+    """Publish the files that the folder's record lists, and no others. Without --push_to_hub, do nothing."""
+    if not args.push_to_hub:
+        return
+    safe = f"Everything is saved in {folder}. To push it, run the same command again"
+    safe += " without --overwrite_output_dir." if getattr(args, "overwrite_output_dir", False) else "."
+    with hub_errors(args.hub_model_id, safe):
+        revision = retrying(lambda: _push_once(args, folder))
+    visibility = "public" if args.hub_public else "private"
+    print(f"Pushed {args.hub_model_id}@{revision} and the dataset {args.hub_model_id}{DATASET_SUFFIX} ({visibility}).")
+
+
+def _push_once(args: argparse.Namespace, folder: Path) -> str:
+    files = _listed_files(folder)
+    tables: Uploads = {path.name: path for name, path in files.items() if name.startswith("probabilities/")}
+    uploads: Uploads = {name: path for name, path in files.items() if not name.startswith("probabilities/")}
+    pairing = {"fingerprint": _fingerprint(folder), "probabilities_hash": probabilities_hash(folder / "probabilities")}
+    model, dataset = _claim_both(args, pairing["fingerprint"])
+
+    card = dataset_card(
+        model.repo_id, dataset.repo_id, read_json(_record(folder)), [Path(name).stem for name in tables]
+    )
+    pairing["dataset_revision"] = _commit(dataset, {**tables, "README.md": card.encode(), PAIRING: _json(pairing)})
+    card = card_for_hub(files["README.md"].read_text(encoding="utf-8"), model.repo_id)
+    revision = _commit(model, {**uploads, "README.md": card.encode(), PAIRING: _json(pairing)})
+
+    from huggingface_hub import HfApi
+
+    for repo in (dataset, model):
+        if args.hub_public and repo.private:
+            HfApi().update_repo_settings(repo.repo_id, repo_type=repo.repo_type, private=False)
+    return revision
+
+
+def _claim_both(args: argparse.Namespace, fingerprint: str | None) -> tuple[Repo, Repo]:
+    model = _claim(args, args.hub_model_id, "model", fingerprint)
+    return model, _claim(args, args.hub_model_id + DATASET_SUFFIX, "dataset", fingerprint)
+
+
+def _claim(args: argparse.Namespace, repo_id: str, repo_type: str, fingerprint: str | None) -> Repo:
+    from huggingface_hub import CommitOperationAdd, HfApi
+
+    api = HfApi()
+    api.create_repo(repo_id, repo_type=repo_type, private=not args.hub_public, exist_ok=True)
+    # create_repo passes on any repo that can be read. Announcing a small file needs write access, and stores nothing.
+    api.preupload_lfs_files(repo_id, [CommitOperationAdd(PAIRING, b"{}")], repo_type=repo_type)
+    info = api.repo_info(repo_id, repo_type=repo_type)
+    if info.private is False and not args.hub_public:
+        raise UserError(
+            f"The {repo_type} {repo_id} is public. Pass --hub_public to publish there, or choose another --hub_model_id."
+        )
+    held = [file.rfilename for file in info.siblings or [] if file.rfilename != ".gitattributes"]
+    if PAIRING in held and fingerprint:
+        pairing = read_json(Path(api.hf_hub_download(repo_id, PAIRING, repo_type=repo_type, revision=info.sha)))
+        if pairing.get("fingerprint") == fingerprint:
+            held = []
+    if held and not args.hub_overwrite:
+        raise UserError(
+            f"The {repo_type} {repo_id} already holds other work. "
+            "Choose another --hub_model_id, or pass --hub_overwrite to replace it."
+        )
+    return Repo(repo_id, repo_type, info.sha, bool(info.private), held)
+
+
+def _commit(repo: Repo, uploads: Uploads) -> str:
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+
+    additions = [CommitOperationAdd(name, content) for name, content in uploads.items()]
+    deletions = [CommitOperationDelete(name) for name in repo.replaced if name not in uploads]
+    # With a parent, the Hub refuses the commit if someone else has pushed since the check.
+    commit = HfApi().create_commit(
+        repo.repo_id,
+        [*additions, *deletions],
+        repo_type=repo.repo_type,
+        parent_commit=repo.head,
+        commit_message="Upload with polarkit",
+    )
+    return commit.oid
+
+
+def _record(folder: Path) -> Path:
+    record = record_path(folder)
+    if record is None:
+        raise UserError(f"{folder} holds no finished run or ensemble to push.")
+    return record
+
+
+def _listed_files(folder: Path) -> dict[str, Path]:
+    record = _record(folder)
+    files = {name: folder / name for name in [*read_json(record)["files"], record.name]}
+    for name, path in files.items():
+        # The record may be someone else's, and must not be able to name a private file for upload.
+        if not path.is_file() or not path.resolve().is_relative_to(folder.resolve()):
+            raise UserError(
+                f"{record} lists {name}, which is not a file inside that folder. Restore it before pushing."
+            )
+    return files
+
+
+def _fingerprint(folder: Path) -> str:
+    """What tells this work from any other. The record covers the weights, through their hash."""
+    return content_hash(folder, [_record(folder), *(folder / "probabilities").glob("*.parquet")])
+
+
+def _json(value: object) -> bytes:
+    return json.dumps(value, indent=2, ensure_ascii=False).encode()
