@@ -1,0 +1,114 @@
+"""A member of an ensemble: its probabilities, and the pin by which prediction finds the same model again."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from polarkit import hub
+from polarkit.errors import UserError
+from polarkit.folders import content_hash, read_json
+from polarkit.probabilities import Probabilities, read_probabilities
+from polarkit.tasks import TASKS, Task, custom_task
+
+# These can be edited, or given test labels, without changing what a member predicts or what was fitted on it.
+UNPINNED = {"README.md", "report.html", "metrics.json", "probabilities/test.parquet"}
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    # A bare probability dataset has neither a task nor a model.
+    task: Task | None
+    splits: dict[str, Probabilities]
+    source: hub.Source | None
+    # What the user called it, and where its parquet files are.
+    ref: str
+    folder: Path
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return next(iter(self.splits.values())).labels
+
+
+def load_member(ref: str) -> Member:
+    source, folder = hub.probabilities_source(ref)
+    record = hub.record_path(source.folder) if source else None
+    try:
+        task = Task.from_json(read_json(record)["task_definition"]) if record else None
+    except (KeyError, TypeError):
+        raise UserError(f"{record} does not define a task. Restore it from a copy, or make it again.") from None
+    name = ref
+    if Path(ref).exists():
+        path = Path(os.path.abspath(ref))
+        name = path.parent.name if path.name == "probabilities" else path.name
+    return Member(name, task, read_probabilities(folder), source, ref, folder)
+
+
+def pin(member: Member, ensemble_folder: Path) -> dict[str, Any]:
+    """A Hub model by its commit; anything else by where it is and a hash of what it holds."""
+    source = member.source
+    if source and source.repo_id:
+        return {"repo_id": source.repo_id, "revision": source.revision}
+    if Path(member.ref).exists():
+        place = {"path": Path(os.path.relpath(Path(member.ref).resolve(), ensemble_folder.resolve())).as_posix()}
+    else:
+        place = {"repo_id": hub.split_revision(member.ref)[0], "revision": member.folder.name}
+    if source:
+        return {**place, "hash": _model_hash(source.folder)}
+    return {**place, "hash": hub.probabilities_hash(member.folder), "probabilities_only": True}
+
+
+def find_pinned(pinned: dict[str, Any], ensemble: hub.Source) -> hub.Source:
+    """The model that an ensemble was fitted on, with its weights."""
+    name, owner = pinned["name"], ensemble.repo_id or ensemble.folder
+    if pinned.get("probabilities_only"):
+        raise UserError(
+            f"{owner} can't score new text: its member {name} is a probability dataset without a model. "
+            "Run ensemble.py again on runs or ensembles only."
+        )
+    if "repo_id" in pinned:
+        return hub.model_source(f"{pinned['repo_id']}@{pinned['revision']}")
+    if ensemble.repo_id:
+        raise UserError(
+            f"{owner} has a member, {name}, that is a folder on its author's machine. "
+            "The author must push the members, and fit the ensemble on their Hub ids."
+        )
+    folder = (ensemble.folder.resolve() / pinned["path"]).resolve()
+    if hub.record_path(folder) is None:
+        raise UserError(
+            f"{owner} needs its member {name} at {folder}, and it is not there. "
+            "Move an ensemble and its members together, or run ensemble.py again."
+        )
+    if _model_hash(folder) != pinned["hash"]:
+        raise UserError(
+            f"The member {name} ({folder}) has changed since {owner} was fitted. "
+            "Restore it, or run ensemble.py again with --overwrite_output_dir."
+        )
+    return hub.Source(folder)
+
+
+def _model_hash(folder: Path) -> str:
+    record = hub.record_path(folder)
+    assert record is not None
+    names = {record.name, *read_json(record).get("files", [])} - UNPINNED
+    return content_hash(folder, [folder / name for name in names if (folder / name).is_file()])
+
+
+def common_task(members: Sequence[Member]) -> Task:
+    """The task that the members' labels add up to, such as `polar` for one run a subtask."""
+    labels = tuple(dict.fromkeys(label for member in members for label in member.labels))
+    declared = [member.task for member in members if member.task]
+    for task in [*declared, *TASKS.values()]:
+        if set(task.labels) == set(labels):
+            # A run that trusted all labels does not make that choice for the ensemble.
+            return TASKS.get(task.name, task)
+    if any(task.campaign or task.kind == "exclusive" for task in declared):
+        covered = "; ".join(f"{member.ref}: {', '.join(member.labels)}" for member in members)
+        raise UserError(f"The members' labels make up no one task ({covered}). Pass --task, or change the members.")
+    splits = [split for member in members for split in member.splits.values()]
+    sum_to_one = all(np.allclose(split.prob.sum(axis=1), 1, atol=0.01) for split in splits)
+    return custom_task(labels, exclusive=len(labels) > 1 and sum_to_one and not declared)
