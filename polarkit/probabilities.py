@@ -1,5 +1,6 @@
 """The probability dataset: what a model said about rows that it never trained on. It never holds text."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -38,6 +39,12 @@ class Probabilities:
     def take(self, rows: np.ndarray | slice) -> "Probabilities":
         columns = {name: getattr(self, name) for name in ("ids", "langs", *MATRICES)}
         return replace(self, **{name: column[rows] for name, column in columns.items() if column is not None})
+
+
+def in_label_order(values: np.ndarray, labels: Sequence[str], wanted: Sequence[str]) -> np.ndarray:
+    """The wanted labels' columns, found by name, with NaN for a label that is absent."""
+    absent = np.full(len(values), np.nan, dtype=np.float32)
+    return np.stack([values[:, labels.index(label)] if label in labels else absent for label in wanted], axis=1)
 
 
 def write_probabilities(folder: Path, splits: dict[str, Probabilities]) -> None:
