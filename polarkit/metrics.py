@@ -1,7 +1,7 @@
 """The official scores. Training, ensembling, reports, score.py and the `evaluate` metric all get them here."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -70,11 +70,11 @@ def decisions_of(task: Task, split: Probabilities) -> np.ndarray:
     return task.decide(split.prob) if split.pred is None else split.pred.astype(bool)
 
 
-def count_by_language(gold: np.ndarray, decisions: np.ndarray, languages: dict[str, np.ndarray]) -> Counts:
-    """Counts shaped (languages, labels)."""
+def count_by_language(gold: np.ndarray, decisions: np.ndarray, languages: Collection[np.ndarray]) -> Counts:
+    """Counts shaped (languages, labels), given the rows of each language."""
     known, positives = ~np.isnan(gold), gold >= 0.5
     marks = (positives & decisions, known & decisions, positives, known)
-    return Counts(*(np.array([mark[rows].sum(axis=0) for rows in languages.values()]) for mark in marks))
+    return Counts(*(np.array([mark[rows].sum(axis=0) for rows in languages]) for mark in marks))
 
 
 def metric_name(part: Task) -> str:
@@ -127,7 +127,7 @@ def score_split(task: Task, split: Probabilities) -> Scores:
     if not len(split):
         return {}
     languages = language_rows(split.langs)
-    all_counts = count_by_language(split.gold, decisions_of(task, split), languages)
+    all_counts = count_by_language(split.gold, decisions_of(task, split), languages.values())
     scores: Scores = {}
     for part in task.parts:
         columns = [split.labels.index(label) for label in part.labels]
@@ -172,7 +172,7 @@ def bootstrap_scores(
 ) -> np.ndarray:
     """Scores shaped (decisions, rounds, parts), NaN for a part without gold.
 
-    Rows are resampled within each language, and all decisions meet the same resamples, so differences are paired.
+    All decisions meet the same resamples, so differences are paired. A mean over languages resamples within each.
     """
     if not len(split):
         return np.full((len(decisions), rounds, len(task.parts)), np.nan)
@@ -181,11 +181,14 @@ def bootstrap_scores(
     chosen = np.stack(decisions, axis=1).astype(bool)
     shared = np.stack([positives, known], axis=1)
     marks = np.concatenate([chosen & positives[:, None], chosen & known[:, None], shared], axis=1)
-    sums = np.stack([_resampled_sums(marks[rows], rounds, random) for rows in language_rows(split.langs).values()])
+    columns = [[split.labels.index(label) for label in part.labels] for part in task.parts]
     n = len(decisions)
-    counts = Counts(*np.broadcast_arrays(*np.split(sums, [n, 2 * n, 2 * n + 1], axis=2)))
-    scores = [overall_score(part, counts.take([split.labels.index(x) for x in part.labels])) for part in task.parts]
-    return np.stack(scores, axis=-1).swapaxes(0, 1)
+    scores = []
+    for rows in [np.arange(len(split))] if is_pooled(task) else language_rows(split.langs).values():
+        sums = _resampled_sums(marks[rows], rounds, random).swapaxes(0, 1)
+        counts = Counts(*np.broadcast_arrays(*np.split(sums, [n, 2 * n, 2 * n + 1])))
+        scores.append([score_counts(part, counts.take(own)) for part, own in zip(task.parts, columns, strict=True)])
+    return np.moveaxis(mean_of_known(np.array(scores), axis=0), 0, -1)
 
 
 def _resampled_sums(marks: np.ndarray, rounds: int, random: np.random.Generator) -> np.ndarray:

@@ -81,7 +81,7 @@ def _polar_files(task: Task, part: Task, split: Probabilities) -> dict[str, str]
     for lang, rows in language_rows(split.langs).items():
         if lang == UNKNOWN_LANGUAGE or not PLAIN_NAME.fullmatch(lang):
             raise UserError(
-                f"A POLAR submission has a file for each language, and id {split.ids[rows[0]]!r} has no known language. "
+                f"A POLAR submission has a file for each language, and id {split.ids[rows[0]]!r} has none. "
                 "Name each input file after its language, such as eng.csv, or pass --language_column."
             )
         if lang in ABSENT_LANGUAGES.get(part.number, ()) and np.isnan(split.gold[np.ix_(rows, columns)]).all():
