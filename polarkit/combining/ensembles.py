@@ -89,7 +89,9 @@ class Ensemble:
                 member_calibration=record["calibration"]["members"],
                 calibration=record["calibration"]["result"],
                 forests={name: Forest.from_arrays(load_file(_forest_file(folder, name))) for name in record["forests"]},
-                **{name: record[name] for name in ("methods", "weights", "member_thresholds", "stackers", "thresholds")},
+                **{
+                    name: record[name] for name in ("methods", "weights", "member_thresholds", "stackers", "thresholds")
+                },
             )
             return cls(rule, record["members"])
         except (KeyError, TypeError, SafetensorError) as error:

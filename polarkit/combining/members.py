@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,8 @@ class Member:
     # What the user called it, and where its parquet files are.
     ref: str
     folder: Path
+    # The source and licence of its data.
+    credit: str | None = None
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -36,16 +38,33 @@ class Member:
 
 def load_member(ref: str) -> Member:
     source, folder = hub.probabilities_source(ref)
-    record = hub.record_path(source.folder) if source else None
-    try:
-        task = Task.from_json(read_json(record)["task_definition"]) if record else None
-    except (KeyError, TypeError):
-        raise UserError(f"{record} does not define a task. Restore it from a copy, or make it again.") from None
+    task = credit = None
+    if source and (file := hub.record_path(source.folder)):
+        record = read_json(file)
+        try:
+            task, credit = Task.from_json(record["task_definition"]), record.get("data", record).get("credit")
+        except (KeyError, TypeError):
+            raise UserError(f"{file} does not define a task. Restore it from a copy, or make it again.") from None
     name = ref
     if Path(ref).exists():
         path = Path(os.path.abspath(ref))
         name = path.parent.name if path.name == "probabilities" else path.name
-    return Member(name, task, read_probabilities(folder), source, ref, folder)
+    return Member(name, task, read_probabilities(folder), source, ref, folder, credit)
+
+
+def load_members(refs: Sequence[str]) -> list[Member]:
+    """Members with distinct names."""
+    members: dict[str, Member] = {}
+    for number, ref in enumerate(refs, 1):
+        member = load_member(ref)
+        for other in members.values():
+            if other.folder.resolve() == member.folder.resolve():
+                raise UserError(
+                    f"{other.ref} and {ref} are the same member. Name it once; --weights gives it more say."
+                )
+        name = f"{member.name} (member {number})" if member.name in members else member.name
+        members[name] = replace(member, name=name)
+    return list(members.values())
 
 
 def pin(member: Member, ensemble_folder: Path) -> dict[str, Any]:

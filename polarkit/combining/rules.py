@@ -52,7 +52,9 @@ class Rule:
 
     def combine(self, prob: np.ndarray, languages: Languages) -> np.ndarray:
         """From raw probabilities shaped (members, rows, labels)."""
-        return self.combine_calibrated(calibrate_members(self.task, self.member_calibration, prob, languages), languages)
+        return self.combine_calibrated(
+            calibrate_members(self.task, self.member_calibration, prob, languages), languages
+        )
 
     def combine_calibrated(self, prob: np.ndarray, languages: Languages) -> np.ndarray:
         # Decisions are made on the float32 values that are stored, so that anyone can repeat them from the files.
@@ -85,14 +87,18 @@ class Rule:
         return decide(self.task, self.thresholds, prob, languages)
 
 
-def calibrate_members(task: Task, calibrations: list[Calibration], prob: np.ndarray, languages: Languages) -> np.ndarray:
+def calibrate_members(
+    task: Task, calibrations: list[Calibration], prob: np.ndarray, languages: Languages
+) -> np.ndarray:
     return np.stack([calibrate(task, fit, own, languages) for fit, own in zip(calibrations, prob, strict=True)])
 
 
 def fit_rules(settings: Settings, methods: Sequence[Method], rows: Rows) -> list[Rule]:
     """One rule for each method. They share the members' calibration."""
     task, languages = settings.task, rows.languages
-    calibrations = [fit_calibration(task, own, rows.targets, languages) if settings.calibrated else {} for own in rows.prob]
+    calibrations = [
+        fit_calibration(task, own, rows.targets, languages) if settings.calibrated else {} for own in rows.prob
+    ]
     rows = replace(rows, prob=calibrate_members(task, calibrations, rows.prob, languages))
     return [_fit_rule(settings, method, calibrations, rows) for method in methods]
 

@@ -39,7 +39,9 @@ def screen(task: Task, members: Sequence[Member]) -> tuple[list[Member], list[st
         flat = [number for number, labels in enumerate(own) if labels and _collapsed(task, members[number], labels)]
         sound = {label for number, labels in enumerate(own) if number not in flat for label in labels}
         for number in flat:
-            note = f"{members[number].name} has collapsed on {part.name}: it gives nearly every row the same probability"
+            note = (
+                f"{members[number].name} has collapsed on {part.name}: it gives nearly every row the same probability"
+            )
             if sound.issuperset(own[number]):
                 given[number] = [label for label in given[number] if label not in part.labels]
                 notes.append(f"{note}, and is left out{' of it' if given[number] else ''}.")

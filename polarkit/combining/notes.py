@@ -1,0 +1,59 @@
+"""What a user should know about a fitted ensemble, judged on the cross-fitted rows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from polarkit.combining.calibration import MIN_EXAMPLES, enough
+from polarkit.combining.rules import Settings
+from polarkit.metrics import Counts, count_by_language, language_rows
+from polarkit.probabilities import Probabilities
+
+LISTED = 12
+
+
+def caveats(settings: Settings, splits: dict[str, Probabilities]) -> list[str]:
+    task, notes = settings.task, []
+    fitted = [split for name, split in splits.items() if name != "test"]
+    langs, gold, pred = (np.concatenate([getattr(s, name) for s in fitted]) for name in ("langs", "gold", "pred"))
+    gold, languages = task.trusted(gold, langs), language_rows(langs)
+    if "train" in splits:
+        notes.append(f"The fit used {len(splits['train']):,} out-of-fold training rows as well as validation.")
+    if cells := [f"{lang} {label}" for lang, label in task.unreliable_cells if lang in languages]:
+        notes.append(f"The fit treats these labels as unknown, but the scores count them: {_listed(cells)}.")
+    rare = [label for label, column in zip(task.labels, gold.T, strict=True) if not enough(column)]
+    if rare and task.kind != "exclusive" and (settings.thresholds != "global" or settings.floors):
+        notes.append(
+            f"Too few positives or negatives (under {MIN_EXAMPLES}) to calibrate or to set a threshold, "
+            f"so these keep 0.5: {_listed(rare)}."
+        )
+    for name, split in splits.items():
+        if silent := int((np.isnan(split.prob) & ~np.isnan(split.gold)).any(axis=1).sum()):
+            notes.append(
+                f"{silent:,} {name} rows have a gold label that no member gives a probability. It counts as 0."
+            )
+    if settings.floors:
+        counts = count_by_language(gold, task.gate(pred), languages)
+        notes += [
+            _operating_point(settings, label, counts.take([column]), list(languages))
+            for column, label in enumerate(task.labels)
+        ]
+    return notes
+
+
+def _operating_point(settings: Settings, label: str, counts: Counts, languages: Sequence[str]) -> str:
+    """What a prediction table can be expected to reach, which is why the counts are of gated decisions."""
+    total = counts.pooled()
+    if total.positives.item() < MIN_EXAMPLES:
+        return f"{label}: too few positives ({total.positives.item()}) to tell its precision or recall."
+    reached = {"precision": total.precision.item(), "recall": total.recall.item()}
+    note = f"{label}: precision {reached['precision']:.2f} and recall {reached['recall']:.2f} on held-out rows"
+    note += f" ({total.predicted.item():,} flagged)"
+    if short := [f"--min_{name}" for name, floor in vars(settings.floors).items() if floor and reached[name] < floor]:
+        note += f", short of {' and '.join(short)}"
+    few = [lang for lang, count in zip(languages, counts.positives[:, 0], strict=True) if count < MIN_EXAMPLES]
+    return f"{note}. Too few positives to tell in: {_listed(few)}." if few else f"{note}."
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:LISTED]) + (f" and {len(names) - LISTED} more" if len(names) > LISTED else "")
