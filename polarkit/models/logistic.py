@@ -5,7 +5,9 @@ Nearly all the time goes into walking the matrix, so the labels share each walk:
 
 import numpy as np
 from scipy import sparse
-from scipy.special import expit
+from scipy.special import expit, log_expit, softmax
+
+from polarkit.tasks import Task
 
 # Keeps the intercept finite for a label that has only one class.
 INTERCEPT_PENALTY = 1e-3
@@ -13,12 +15,24 @@ MAX_ITERATIONS = 200
 TINY = 1e-20
 
 
+def balance(targets: np.ndarray) -> np.ndarray:
+    """How much each row counts as a positive and as a negative, (2, rows, labels), so that the classes weigh alike."""
+    sides = np.nan_to_num(np.stack([targets, 1 - targets]))
+    return sides * sides.sum(axis=(0, 1)) / 2 / np.maximum(sides.sum(axis=1, keepdims=True), 1)
+
+
+def label_probabilities(logits: np.ndarray, task: Task) -> np.ndarray:
+    """Exclusive classes are each fitted against the rest, so their probabilities are scaled to sum to 1."""
+    prob = softmax(log_expit(logits), axis=1) if task.kind == "exclusive" else expit(logits)
+    return prob.astype(np.float32)
+
+
 def fit_logistic(
     features: sparse.csr_array,
     positive: np.ndarray,
     negative: np.ndarray,
     variance: np.ndarray | float,
-    tolerance: float = 0.01,
+    tolerance: float = 0.05,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return weights (features, labels) and intercepts, by conjugate gradients.
 

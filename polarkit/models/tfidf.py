@@ -1,45 +1,72 @@
 """The TF-IDF member: balanced logistic regression for each language, and a pooled one for all other text."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 from joblib import Parallel, delayed
-from safetensors.numpy import load_file, save_file
 from scipy import sparse
-from scipy.special import expit
+from scipy.special import log_expit, logit
 
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts
-from polarkit.models.logistic import fit_logistic
+from polarkit.models.arrays import Arrays, load_arrays, save_arrays
+from polarkit.models.logistic import balance, fit_logistic, label_probabilities
 from polarkit.models.ngrams import Weighting, count_ngrams
 from polarkit.tasks import Task
 
 WEIGHTS = "tfidf.safetensors"
-# A language with fewer known rows than this, for a label, is better served by the pooled model.
+# A language with fewer known rows than this, for a label, is left to the pooled model.
 MIN_ROWS = 100
-C = 2.0
+# An n-gram's share of positive texts is smoothed with this many texts of the average kind.
+SMOOTHING = 8
 
 
 @dataclass(frozen=True)
 class Linear:
     weighting: Weighting
+    # float16 (n-grams, labels).
     weights: np.ndarray
     # NaN for a label that is left to the pooled model.
     intercept: np.ndarray
 
     @classmethod
-    def fit(cls, counts: sparse.csr_array, targets: np.ndarray, min_rows: int) -> "Linear":
+    def fit(cls, counts: sparse.csr_array, targets: np.ndarray, langs: np.ndarray, min_rows: int) -> "Linear":
         weighting = Weighting.fit(counts)
-        positive, negative = np.nan_to_num(targets), np.nan_to_num(1 - targets)
-        known = np.isfinite(targets).sum(axis=0)
-        for side in (positive, negative):
-            side *= known / 2 / np.maximum(side.sum(axis=0), 1)
-        weights, intercept = fit_logistic(weighting.apply(counts), positive, negative, C)
-        intercept[known < min_rows] = np.nan
+        features = weighting.apply(counts)
+        # Balancing within each language keeps the pooled model from learning a language in place of a label.
+        sides = np.empty((2, *targets.shape), np.float32)
+        for lang in np.unique(langs):
+            sides[:, langs == lang] = balance(targets[langs == lang])
+        weights, intercept = fit_logistic(features, sides[0], sides[1], _prior_variance(features, targets))
+        intercept[np.isfinite(targets).sum(axis=0) < min_rows] = np.nan
         return cls(weighting, weights.astype(np.float16), intercept)
 
+    @cached_property
+    def _wide_weights(self) -> np.ndarray:
+        return self.weights.astype(np.float32)
+
     def logits(self, counts: sparse.csr_array) -> np.ndarray:
-        return self.weighting.apply(counts) @ self.weights.astype(np.float32) + self.intercept
+        return self.weighting.apply(counts) @ self._wide_weights + self.intercept
+
+    def arrays(self) -> Arrays:
+        return {**vars(self.weighting), "weights": self.weights, "intercept": self.intercept}
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> "Linear":
+        return cls(Weighting(arrays["buckets"], arrays["idf"]), arrays["weights"], arrays["intercept"])
+
+
+def _prior_variance(features: sparse.csr_array, targets: np.ndarray) -> np.ndarray:
+    """Naive-Bayes weighting: the more an n-gram leans to one class, the less its weight is held back."""
+    present = sparse.csr_array((np.ones_like(features.data), features.indices, features.indptr), shape=features.shape)
+    positive, negative = np.hsplit(present.T @ np.nan_to_num(np.hstack([targets, 1 - targets])), 2)
+    texts = positive + negative
+    total = texts.sum(axis=0, dtype=np.float64)
+    usual = ((positive.sum(axis=0, dtype=np.float64) + 1) / (total + 2)).clip(1e-4, 1 - 1e-4).astype(np.float32)
+    lean = (np.log((positive + SMOOTHING * usual) / (negative + SMOOTHING * (1 - usual))) - logit(usual)) ** 2
+    mean_lean = ((texts * lean).sum(axis=0, dtype=np.float64) + 1e-3) / (total + 1)
+    return (1 + lean / mean_lean.astype(np.float32)) / 2
 
 
 @dataclass(frozen=True)
@@ -51,37 +78,40 @@ class Model:
     def score(self, texts: list[str], langs: np.ndarray) -> np.ndarray:
         counts = count_ngrams(texts)
         logits = np.full((len(texts), len(self.task.labels)), np.nan, np.float32)
-        for lang in set(langs) & set(self.by_language):
-            logits[langs == lang] = self.by_language[lang].logits(counts[langs == lang])
-        rows = np.isnan(logits).any(axis=1)
-        pooled = self.by_language[UNKNOWN_LANGUAGE].logits(counts[rows])
-        logits[rows] = np.where(np.isnan(logits[rows]), pooled, logits[rows])
-        prob = expit(logits)
-        return prob / prob.sum(axis=1, keepdims=True) if self.task.kind == "exclusive" else prob
+
+        def fill(lang: str, rows: np.ndarray) -> None:
+            logits[rows] = np.where(np.isnan(logits[rows]), self.by_language[lang].logits(counts[rows]), logits[rows])
+
+        jobs = [delayed(fill)(lang, langs == lang) for lang in set(langs) & set(self.by_language)]
+        Parallel(-1 if len(jobs) > 1 else 1, require="sharedmem")(jobs)
+        if (rest := np.isnan(logits).any(axis=1)).any():
+            fill(UNKNOWN_LANGUAGE, rest)
+        if self.task.parent:
+            # The parent has the most positives to learn from, and no other label holds without it.
+            others = np.array(self.task.labels) != self.task.parent
+            logits[:, others] += (np.log(2) + log_expit(logits[:, ~others])) / 2
+        return label_probabilities(logits, self.task)
 
     def save(self, folder: Path) -> None:
-        arrays = {}
-        for lang, linear in self.by_language.items():
-            named = {**vars(linear.weighting), "weights": linear.weights, "intercept": linear.intercept}
-            arrays |= {f"{lang}.{name}": array for name, array in named.items()}
-        folder.mkdir(parents=True, exist_ok=True)
-        save_file(arrays, folder / WEIGHTS)
+        save_arrays(folder / WEIGHTS, {lang: linear.arrays() for lang, linear in self.by_language.items()})
 
 
 def fit(posts: Posts, texts: list[str], targets: np.ndarray, task: Task, seed: int) -> Model:
+    """The problem is convex and starts from zero, so the seed changes nothing."""
     counts = count_ngrams(texts)
-    jobs = {UNKNOWN_LANGUAGE: delayed(Linear.fit)(counts, targets, 0)}
-    for lang in sorted(set(posts.langs) - {UNKNOWN_LANGUAGE}):
-        rows = posts.langs == lang
-        if MIN_ROWS <= rows.sum() < len(rows):
-            jobs[lang] = delayed(Linear.fit)(counts[rows], targets[rows], MIN_ROWS)
-    return Model(task, dict(zip(jobs, Parallel(-1, prefer="threads")(jobs.values()), strict=True)))
+    names, language, sizes = np.unique(posts.langs.astype(str), return_inverse=True, return_counts=True)
+    own = (sizes >= MIN_ROWS) & (sizes < len(texts)) & (names != UNKNOWN_LANGUAGE)
+    language[~own[language]] = -1
+
+    def fit_language(index: int) -> Linear:
+        rows = language == index
+        return Linear.fit(counts[rows], targets[rows], language[rows], MIN_ROWS)
+
+    # The pooled model takes longest, so it starts first.
+    jobs = [delayed(Linear.fit)(counts, targets, language, 0), *map(delayed(fit_language), np.flatnonzero(own))]
+    fitted = Parallel(-1, prefer="threads")(jobs)
+    return Model(task, dict(zip([UNKNOWN_LANGUAGE, *names[own].tolist()], fitted, strict=True)))
 
 
 def load(folder: Path, task: Task) -> Model:
-    arrays = load_file(folder / WEIGHTS)
-    by_language = {}
-    for lang in sorted({name.rpartition(".")[0] for name in arrays}):
-        weighting = Weighting(arrays[f"{lang}.buckets"], arrays[f"{lang}.idf"])
-        by_language[lang] = Linear(weighting, arrays[f"{lang}.weights"], arrays[f"{lang}.intercept"])
-    return Model(task, by_language)
+    return Model(task, {lang: Linear.from_arrays(arrays) for lang, arrays in load_arrays(folder / WEIGHTS).items()})
