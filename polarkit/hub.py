@@ -1,7 +1,9 @@
 """Finding runs, ensembles and datasets, whether in a folder or on the Hugging Face Hub."""
 
 import contextlib
+import functools
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -100,24 +102,35 @@ def _paired_probabilities(model: Source) -> Path:
 
 
 def _download(ref: str, repo_type: str, patterns: list[str] | None = None) -> Source:
-    """Fetch into the Hub client's cache, which answers in its place when the Hub can't be reached."""
+    """Fetch into the Hub client's cache, which answers in its place when the Hub does not."""
     named = HUB_ID.fullmatch(ref)
     if not named:
         raise UserError(f"{ref} does not exist. Name a folder, or a Hub repo as USER/NAME or USER/NAME@REVISION.")
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import HfApi, snapshot_download
 
     repo_id, revision = named.groups()
+    fetch = functools.partial(
+        snapshot_download, repo_id, repo_type=repo_type, revision=revision, allow_patterns=patterns
+    )
+    # A branch moves. At the first fault, snapshot_download would silently answer with an old copy of it.
+    if not re.fullmatch("[0-9a-f]{40}", revision or ""):
+        try:
+            with hub_errors(ref):
+                retrying(lambda: HfApi().repo_info(repo_id, repo_type=repo_type, revision=revision))
+        except UserError as fault:
+            try:
+                folder = Path(fetch(local_files_only=True))
+            except OSError:
+                raise fault from None
+            print(f"Using the cached {repo_id}@{folder.name}, since the Hub gave no newer answer.", file=sys.stderr)
+            return Source(folder, repo_id, folder.name)
     with hub_errors(ref):
-        folder = Path(
-            retrying(
-                lambda: snapshot_download(repo_id, repo_type=repo_type, revision=revision, allow_patterns=patterns)
-            )
-        )
+        folder = Path(retrying(fetch))
     return Source(folder, repo_id, folder.name)
 
 
 def retrying(action: Callable[[], T]) -> T:
-    """Repeat an action after a rate limit, a server fault or a broken connection. The client repeats only some calls."""
+    """Repeat an action after a rate limit, a server fault or a broken connection. The client does so for few."""
     for wait in RETRY_WAITS:
         try:
             return action()

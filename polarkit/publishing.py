@@ -9,9 +9,10 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from polarkit.combining.members import find_pinned
 from polarkit.errors import UserError
 from polarkit.folders import content_hash, read_json
-from polarkit.hub import DATASET_SUFFIX, HUB_ID, PAIRING, hub_errors, probabilities_hash, record_path, retrying
+from polarkit.hub import DATASET_SUFFIX, HUB_ID, PAIRING, Source, hub_errors, record_path, retrying
 from polarkit.reports.cards import card_for_hub, dataset_card
 
 # A file's name in the repo, and what it holds.
@@ -50,46 +51,57 @@ def check_push(args: argparse.Namespace, folder: Path) -> None:
         raise UserError("--push_to_hub needs --hub_model_id USER/NAME, with no @REVISION.")
     kept = record_path(folder) and not getattr(args, "overwrite_output_dir", False)
     with hub_errors(args.hub_model_id, "Nothing was done."):
-        retrying(lambda: _claim_both(args, _fingerprint(folder) if kept else None))
+        retrying(lambda: _claim_both(args, args.hub_model_id, _fingerprint(folder) if kept else None))
 
 
 def push(args: argparse.Namespace, folder: Path) -> None:
     """Publish the files that the folder's record lists, and no others. Without --push_to_hub, do nothing."""
-    if not args.push_to_hub:
-        return
-    safe = f"Everything is saved in {folder}. To push it, run the same command again"
-    safe += " without --overwrite_output_dir." if getattr(args, "overwrite_output_dir", False) else "."
-    with hub_errors(args.hub_model_id, safe):
-        revision = retrying(lambda: _push_once(args, folder))
-    visibility = "public" if args.hub_public else "private"
-    print(f"Pushed {args.hub_model_id}@{revision} and the dataset {args.hub_model_id}{DATASET_SUFFIX} ({visibility}).")
+    if args.push_to_hub:
+        safe = f"Everything is saved in {folder}. To push it, run the same command again"
+        safe += " without --overwrite_output_dir." if getattr(args, "overwrite_output_dir", False) else "."
+        with hub_errors(args.hub_model_id, safe):
+            _push(args, folder, args.hub_model_id)
 
 
-def _push_once(args: argparse.Namespace, folder: Path) -> str:
+def _push(args: argparse.Namespace, folder: Path, repo_id: str) -> str:
+    record = read_json(_record(folder))
     files = _listed_files(folder)
-    tables: Uploads = {path.name: path for name, path in files.items() if name.startswith("probabilities/")}
-    uploads: Uploads = {name: path for name, path in files.items() if not name.startswith("probabilities/")}
-    pairing = {"fingerprint": _fingerprint(folder), "probabilities_hash": probabilities_hash(folder / "probabilities")}
-    model, dataset = _claim_both(args, pairing["fingerprint"])
+    for number, member in enumerate(record.get("members", []), 1):
+        # A folder on this machine is of no use to anyone else, so such a member gets a repo of its own.
+        if "path" in member and not member.get("probabilities_only"):
+            member["revision"] = _push(args, find_pinned(member, Source(folder)).folder, f"{repo_id}-member-{number}")
+            member["repo_id"] = f"{repo_id}-member-{number}"
+            del member["hash"]
+        member.pop("path", None)
 
-    card = dataset_card(
-        model.repo_id, dataset.repo_id, read_json(_record(folder)), [Path(name).stem for name in tables]
-    )
-    pairing["dataset_revision"] = _commit(dataset, {**tables, "README.md": card.encode(), PAIRING: _json(pairing)})
-    card = card_for_hub(files["README.md"].read_text(encoding="utf-8"), model.repo_id)
-    revision = _commit(model, {**uploads, "README.md": card.encode(), PAIRING: _json(pairing)})
+    tables = {path.name: path for name, path in files.items() if name.startswith("probabilities/")}
+    card = dataset_card(repo_id, repo_id + DATASET_SUFFIX, record, [path.stem for path in tables.values()])
+    dataset_files: Uploads = {**tables, "README.md": card.encode()}
+    model_files: Uploads = {name: path for name, path in files.items() if path not in tables.values()}
+    model_files["README.md"] = card_for_hub(files["README.md"].read_text(encoding="utf-8"), repo_id).encode()
+    if "members" in record:
+        model_files[_record(folder).name] = _json(record)
+    pairing = {
+        "fingerprint": _fingerprint(folder),
+        "probabilities_hash": content_hash(folder / "probabilities", tables.values()),
+    }
 
-    from huggingface_hub import HfApi
+    def attempt() -> str:
+        model, dataset = _claim_both(args, repo_id, pairing["fingerprint"])
+        pinned = _commit(dataset, {**dataset_files, PAIRING: _json(pairing)}, args.hub_public)
+        return _commit(model, {**model_files, PAIRING: _json({**pairing, "dataset_revision": pinned})}, args.hub_public)
 
-    for repo in (dataset, model):
-        if args.hub_public and repo.private:
-            HfApi().update_repo_settings(repo.repo_id, repo_type=repo.repo_type, private=False)
+    revision = retrying(attempt)
+    visibility = "public" if args.hub_public else "private"
+    print(f"Pushed {repo_id}@{revision} and the dataset {repo_id}{DATASET_SUFFIX} ({visibility}).")
     return revision
 
 
-def _claim_both(args: argparse.Namespace, fingerprint: str | None) -> tuple[Repo, Repo]:
-    model = _claim(args, args.hub_model_id, "model", fingerprint)
-    return model, _claim(args, args.hub_model_id + DATASET_SUFFIX, "dataset", fingerprint)
+def _claim_both(args: argparse.Namespace, repo_id: str, fingerprint: str | None) -> tuple[Repo, Repo]:
+    from huggingface_hub.utils import validate_repo_id
+
+    validate_repo_id(repo_id + DATASET_SUFFIX)
+    return _claim(args, repo_id, "model", fingerprint), _claim(args, repo_id + DATASET_SUFFIX, "dataset", fingerprint)
 
 
 def _claim(args: argparse.Namespace, repo_id: str, repo_type: str, fingerprint: str | None) -> Repo:
@@ -99,10 +111,10 @@ def _claim(args: argparse.Namespace, repo_id: str, repo_type: str, fingerprint: 
     api.create_repo(repo_id, repo_type=repo_type, private=not args.hub_public, exist_ok=True)
     # create_repo passes on any repo that can be read. Announcing a small file needs write access, and stores nothing.
     api.preupload_lfs_files(repo_id, [CommitOperationAdd(PAIRING, b"{}")], repo_type=repo_type)
-    info = api.repo_info(repo_id, repo_type=repo_type)
+    info = api.model_info(repo_id) if repo_type == "model" else api.dataset_info(repo_id)
     if info.private is False and not args.hub_public:
         raise UserError(
-            f"The {repo_type} {repo_id} is public. Pass --hub_public to publish there, or choose another --hub_model_id."
+            f"The {repo_type} {repo_id} is public. Pass --hub_public to push there, or choose another --hub_model_id."
         )
     held = [file.rfilename for file in info.siblings or [] if file.rfilename != ".gitattributes"]
     if PAIRING in held and fingerprint:
@@ -117,7 +129,7 @@ def _claim(args: argparse.Namespace, repo_id: str, repo_type: str, fingerprint: 
     return Repo(repo_id, repo_type, info.sha, bool(info.private), held)
 
 
-def _commit(repo: Repo, uploads: Uploads) -> str:
+def _commit(repo: Repo, uploads: Uploads, public: bool) -> str:
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
     additions = [CommitOperationAdd(name, content) for name, content in uploads.items()]
@@ -130,6 +142,8 @@ def _commit(repo: Repo, uploads: Uploads) -> str:
         parent_commit=repo.head,
         commit_message="Upload with polarkit",
     )
+    if public and repo.private:
+        HfApi().update_repo_settings(repo.repo_id, repo_type=repo.repo_type, private=False)
     return commit.oid
 
 

@@ -1,0 +1,299 @@
+"""Pushing and fetching through the unmodified clients, against the loopback Hub."""
+
+import argparse
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from polarkit import publishing
+from polarkit.errors import UserError
+from polarkit.folders import OutputFolder, content_hash, read_json, write_json
+from polarkit.hub import PAIRING, dataset_folder, model_source, probabilities_hash, probabilities_source
+from polarkit.probabilities import Probabilities, write_probabilities
+from polarkit.reports.cards import write_run_card
+from polarkit.runs import Run
+from polarkit.tasks import TASKS
+
+MODEL, DATASET = ("model", "alice/run"), ("dataset", "alice/run-probabilities")
+
+
+def finished_run(folder, seed=0, splits=("validation", "test")):
+    """A run whose weights are only a seed's bytes: nothing here loads them."""
+    task, random = TASKS["polartype"], np.random.default_rng(seed)
+    out = OutputFolder(folder, "run.json")
+    ids, langs = np.array(list("abcde"), dtype=object), np.full(5, "eng", dtype=object)
+    gold = np.where(np.eye(5), np.nan, 1)
+    tables = {split: Probabilities(task.labels, ids, langs, random.random((5, 5)), gold) for split in splits}
+    write_probabilities(out.draft / "probabilities", tables)
+    (out.draft / "model.safetensors").write_bytes(random.bytes(2000))
+    weights = content_hash(out.draft, [out.draft / "model.safetensors"])
+    run = Run("tfidf", task, "raw", ["eng"], {}, None, {"rows": {"train": 9}, "credit": "CC BY 4.0."}, weights, {})
+    write_json(out.draft / "metrics.json", {})
+    write_run_card(out.draft, run, {})
+    out.seal(run.to_json())
+    out.publish()
+    return folder
+
+
+def flags(*extra, repo="alice/run"):
+    parser = argparse.ArgumentParser()
+    publishing.add_hub_flags(parser)
+    return parser.parse_args(["--push_to_hub", "--hub_model_id", repo, *extra])
+
+
+def contents(folder):
+    return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def assert_hub_has(run, ref="alice/run"):
+    assert (model_source(ref).folder / "model.safetensors").read_bytes() == (run / "model.safetensors").read_bytes()
+    assert probabilities_hash(probabilities_source(ref)[1]) == probabilities_hash(run / "probabilities")
+
+
+@pytest.fixture
+def run(tmp_path):
+    return finished_run(tmp_path / "run")
+
+
+def test_a_push_is_private_and_holds_only_what_polarkit_wrote(hub, run):
+    for stray in ("errors.html", "train.csv", ".env", "optimizer.safetensors", "probabilities/notes.txt"):
+        (run / stray).write_text("private")
+    publishing.push(flags(), run)
+    common = {".gitattributes", PAIRING, "README.md"}
+    assert set(hub.repos[MODEL].files) == common | {"metrics.json", "model.safetensors", "run.json"}
+    assert set(hub.repos[DATASET].files) == common | {"validation.parquet", "test.parquet"}
+    assert hub.repos[MODEL].private and hub.repos[DATASET].private
+    assert_hub_has(run)
+    hub.log_in("hf_bob_write")
+    hub.empty_cache()
+    with pytest.raises(UserError, match=r"alice/run is neither .* If it is private, log in"):
+        probabilities_source("alice/run")
+
+
+def test_load_dataset_opens_the_folder_and_the_pushed_dataset(hub, tmp_path):
+    from datasets import load_dataset
+
+    run = finished_run(tmp_path / "run", splits=("train", "validation", "test"))
+    publishing.push(flags(), run)
+    local, pushed = load_dataset(str(run / "probabilities")), load_dataset("alice/run-probabilities")
+    assert set(local) == set(pushed) == {"train", "validation", "test"}
+    assert all(local[split].to_dict() == pushed[split].to_dict() for split in local)
+    assert pushed["test"]["gold_political"][:2] == [None, 1]
+
+
+def test_a_member_is_fetched_without_its_weights(hub, run):
+    publishing.push(flags(), run)
+    source, _ = probabilities_source("alice/run")
+    assert (source.repo_id, source.revision) == ("alice/run", hub.repos[MODEL].refs["main"])
+    assert not [request for request in hub.requests if request.endswith("model.safetensors")]
+
+
+def test_a_bare_dataset_is_a_member(hub, run):
+    publishing.push(flags(), run)
+    for ref in ("alice/run-probabilities", str(run / "probabilities")):
+        source, folder = probabilities_source(ref)
+        assert source is None
+        assert probabilities_hash(folder) == probabilities_hash(run / "probabilities")
+
+
+def test_a_run_uploaded_by_hand_brings_its_own_probabilities(hub, run):
+    hub.add("alice/run", {name.as_posix(): data for name, data in contents(run).items()})
+    assert_hub_has(run)
+
+
+def test_revisions_lead_to_their_own_weights_and_probabilities(hub, run, tmp_path):
+    publishing.push(flags(), run)
+    first = hub.repos[MODEL].refs["v1"] = hub.repos[MODEL].refs["main"]
+    second = finished_run(tmp_path / "second", seed=1)
+    publishing.push(flags("--hub_overwrite"), second)
+    assert_hub_has(second)
+    assert_hub_has(run, f"alice/run@{first}")
+    assert_hub_has(run, "alice/run@v1")
+    with pytest.raises(UserError, match="alice/run@v2 names a revision"):
+        model_source("alice/run@v2")
+
+
+@pytest.mark.parametrize("stopped_at", ["datasets/.*/commit", "models/.*/commit", "run.git/info/lfs"])
+def test_a_half_finished_push_pairs_nothing_wrongly_and_can_be_repeated(hub, run, tmp_path, stopped_at):
+    publishing.push(flags(), run)
+    second = finished_run(tmp_path / "second", seed=1)
+    hub.fail(stopped_at, 500)
+    with pytest.raises(UserError, match="Everything is saved in"):
+        publishing.push(flags("--hub_overwrite"), second)
+    assert_hub_has(run)
+    hub.faults.clear()
+    publishing.push(flags("--hub_overwrite"), second)
+    assert_hub_has(second)
+
+
+def test_a_dataset_without_its_history_counts_only_if_its_files_are_the_same(hub, run, tmp_path):
+    publishing.push(flags(), run)
+    hub.add(DATASET[1], hub.repos[DATASET].files, "dataset")
+    assert_hub_has(run)
+    other = finished_run(tmp_path / "other", seed=1) / "probabilities"
+    hub.add(DATASET[1], {file.name: file.read_bytes() for file in other.iterdir()}, "dataset")
+    with pytest.raises(UserError, match="probabilities of another model"):
+        probabilities_source("alice/run")
+
+
+def test_other_work_is_replaced_only_when_asked_and_then_leaves_no_stale_file(hub, tmp_path):
+    publishing.push(flags(), finished_run(tmp_path / "first", splits=("train", "validation", "test")))
+    second, before = finished_run(tmp_path / "second", seed=1), hub.repos[DATASET].refs["main"]
+    for action, folder in [(publishing.check_push, tmp_path / "new"), (publishing.push, second)]:
+        with pytest.raises(UserError, match=r"already holds other work.*--hub_overwrite"):
+            action(flags(), folder)
+    assert hub.repos[DATASET].refs["main"] == before
+    publishing.push(flags("--hub_overwrite"), second)
+    assert "train.parquet" not in hub.repos[DATASET].files
+
+
+def test_pushing_the_same_run_again_changes_nothing(hub, run):
+    publishing.push(flags(), run)
+    head = hub.repos[MODEL].commit({**hub.repos[MODEL].files, "LICENSE": b"Added by the owner."})
+    publishing.check_push(flags(), run)
+    publishing.push(flags(), run)
+    assert hub.repos[MODEL].refs["main"] == head
+
+
+@pytest.mark.parametrize(("kind", "name"), [MODEL, DATASET])
+def test_an_existing_public_repo_needs_hub_public(hub, run, kind, name):
+    hub.add(name, {}, kind)
+    for action in (publishing.check_push, publishing.push):
+        with pytest.raises(UserError, match=f"{name} is public. Pass --hub_public"):
+            action(flags("--hub_overwrite"), run)
+    assert not hub.lfs
+    publishing.push(flags("--hub_public"), run)
+    assert not hub.repos[MODEL].private and not hub.repos[DATASET].private
+
+
+def test_hub_public_opens_a_run_that_was_pushed_privately(hub, run):
+    publishing.push(flags(), run)
+    publishing.push(flags("--hub_public"), run)
+    hub.log_in("")
+    assert_hub_has(run)
+
+
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize(
+    ("token", "message"),
+    [("", "log in"), ("hf_expired", "401.*log in"), ("hf_alice_read", "403.*permission"), ("hf_bob_write", "403")],
+)
+def test_write_access_is_checked_before_any_work(hub, tmp_path, token, message, exists):
+    if exists:
+        hub.add("alice/run", {})
+    hub.log_in(token)
+    with pytest.raises(UserError, match=message):
+        publishing.check_push(flags("--hub_public"), tmp_path / "new")
+
+
+@pytest.mark.parametrize("repo", ["run", "a/b/c", "alice/run@main", "alice/a--b", "alice/" + "x" * 90, "/tmp/run"])
+def test_an_unusable_id_is_refused_before_any_work(hub, tmp_path, repo):
+    with pytest.raises(UserError, match=r"USER/NAME|valid Hub id"):
+        publishing.check_push(flags(repo=repo), tmp_path / "new")
+    assert not hub.repos
+
+
+STEPS = ["repos/create", "preupload", "lfs/objects/batch", "PUT /lfs", "datasets/.*/commit", "models/.*/commit"]
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("fault", [429, 500, "drop", "lose"])
+def test_a_passing_fault_does_not_stop_a_push(hub, run, step, fault):
+    hub.fail(step, fault, times=1)
+    publishing.push(flags(), run)
+    assert hub.faults[0].times == 0
+    assert_hub_has(run)
+
+
+LASTING = {401: "log in", 403: "permission", 429: "rate limit", 500: "on its side", "drop": "connection"}
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(("fault", "message"), LASTING.items())
+def test_a_lasting_fault_gives_one_message_and_leaves_the_run_intact(hub, run, step, fault, message):
+    before = contents(run)
+    hub.fail(step, fault)
+    with pytest.raises(UserError, match=f"{message}.*Everything is saved in") as refusal:
+        publishing.push(flags(), run)
+    assert "hf_alice_write" not in str(refusal.value)
+    assert contents(run) == before
+    hub.faults.clear()
+    publishing.push(flags(), run)
+    assert "run.json" in hub.repos[MODEL].files
+
+
+@pytest.mark.parametrize("step", ["GET /api/models", "/resolve/", "/datasets/"])
+@pytest.mark.parametrize(("fault", "message"), LASTING.items())
+def test_a_fault_while_fetching_gives_one_message(hub, run, step, fault, message):
+    publishing.push(flags(), run)
+    hub.fail(step, fault)
+    with pytest.raises(UserError, match=message):
+        probabilities_source("alice/run")
+
+
+@pytest.mark.parametrize("fault", [429, 500, "drop", "cut"])
+def test_a_passing_fault_does_not_spoil_a_download(hub, run, fault):
+    publishing.push(flags(), run)
+    hub.fail("GET /api/models", fault, times=1)
+    hub.fail("GET .*safetensors", fault, times=1)
+    assert_hub_has(run)
+    assert [fault.times for fault in hub.faults] == [0, 0]
+
+
+@pytest.mark.parametrize("by_setting", [False, True])
+def test_cached_copies_work_offline(hub, run, by_setting):
+    publishing.push(flags(), run)
+    assert_hub_has(run)
+    hub.set_offline(True) if by_setting else hub.stop()
+    assert_hub_has(run)
+    assert_hub_has(run, f"alice/run@{hub.repos[MODEL].refs['main']}")
+    with pytest.raises(UserError, match=r"alice/other.*(HF_HUB_OFFLINE|network)"):
+        model_source("alice/other")
+
+
+def test_an_old_cached_copy_is_the_last_resort_and_is_announced(hub, run, tmp_path, capsys):
+    publishing.push(flags(), run)
+    assert_hub_has(run)
+    second = finished_run(tmp_path / "second", seed=1)
+    publishing.push(flags("--hub_overwrite"), second)
+    hub.fail("/api/", 500)
+    assert_hub_has(run)
+    assert "Using the cached alice/run@" in capsys.readouterr().err
+    hub.faults[0].times = 1
+    assert_hub_has(second)
+
+
+def test_a_record_cannot_have_a_file_outside_its_folder_pushed(hub, run, tmp_path):
+    (tmp_path / "notes.txt").write_text("private")
+    record = read_json(run / "run.json")
+    (run / "run.json").write_text(json.dumps({**record, "files": [*record["files"], "../notes.txt"]}))
+    with pytest.raises(UserError, match="not a file inside that folder"):
+        publishing.push(flags(), run)
+    assert not hub.repos
+
+
+def test_what_is_no_run_is_named_without_fetching_its_weights(hub, tmp_path):
+    hub.add("bob/encoder", {"model.safetensors": b"weights"})
+    (tmp_path / "stopped" / "unfinished").mkdir(parents=True)
+    refs = {"bob/encoder": "not a polarkit run", tmp_path / "stopped": "not finished", tmp_path / "gone": "not exist"}
+    for ref, message in refs.items():
+        with pytest.raises(UserError, match=message):
+            model_source(str(ref))
+    assert not [request for request in hub.requests if request.endswith("model.safetensors")]
+
+
+def test_a_folder_wins_over_a_hub_id_of_the_same_name(hub, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(run, "alice/run@2")
+    assert model_source("alice/run@2").repo_id is None
+    assert not hub.requests
+
+
+def test_a_dataset_is_fetched_at_its_revision(hub):
+    repo = hub.add("bob/posts", {"train.csv": b"old"}, "dataset")
+    first = repo.refs["main"]
+    repo.commit({"train.csv": b"new"})
+    assert (dataset_folder("bob/posts") / "train.csv").read_bytes() == b"new"
+    assert (dataset_folder(f"bob/posts@{first}") / "train.csv").read_bytes() == b"old"
