@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Installs what the checks need, then runs ruff, mypy and pytest. Arguments go to pytest.
+
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+scripts/install.sh requirements-dev.txt
+export PATH=$PWD/.venv/bin:$PATH
+
+if ! command -v chromium >/dev/null; then
+    # Only as root, as in a container: a test script should not ask for a password.
+    { ((EUID == 0)) && apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq chromium; } >/dev/null ||
+        echo "Chromium is not installed, so the tests of the report pages will be skipped." >&2
+fi
+
+ruff check .
+ruff format --check .
+mypy
+# One thread a worker: the models are tiny, and more threads only compete.
+OMP_NUM_THREADS=1 pytest --numprocesses 2 --dist worksteal "$@"
