@@ -156,6 +156,16 @@ def headline(scores: Scores) -> float:
     return float(mean_of_known(np.array([part["score"] for part in scores.values()]), axis=0))
 
 
+def summary(task: Task, scores: Scores) -> dict[str, Any]:
+    """One {"score", "by_language"} for a task. A joint task gives the means over its parts, then each part."""
+    if not task.subtasks:
+        return scores[task.name]
+    tables = [part["by_language"] for part in scores.values()]
+    langs = sorted({lang for table in tables for lang in table})
+    by_language = {lang: float(np.mean([table[lang] for table in tables if lang in table])) for lang in langs}
+    return {"score": headline(scores), "by_language": by_language, **scores}
+
+
 def score_splits(task: Task, splits: dict[str, Probabilities]) -> dict[str, Scores]:
     """The content of metrics.json. A split without gold is absent."""
     metrics = {name: scores for name, split in splits.items() if (scores := score_split(task, split))}

@@ -31,10 +31,11 @@ class Cell:
 
     @property
     def collapse(self) -> str | None:
-        """How the decisions ignore the text, where gold has both answers."""
+        """How the label has failed altogether, where gold has both answers."""
         if not 0 < self.positives < self.known:
             return None
-        return {0: "never predicted", self.known: "always predicted"}.get(self.predicted)
+        constant = {0: "never predicted", self.known: "always predicted"}
+        return constant.get(self.predicted, None if self.hits else "never right")
 
     @property
     def confusion(self) -> list[list[int]]:

@@ -1,0 +1,194 @@
+"""report.html and errors.html, as a real browser shows them."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from random_splits import EVERY_KIND, random_split
+from sklearn.calibration import calibration_curve
+from sklearn.metrics import confusion_matrix, f1_score, precision_score, recall_score
+
+from polarkit.data.posts import Posts
+from polarkit.errors import UserError
+from polarkit.metrics import score_splits
+from polarkit.reports.comparisons import beside_published, standings
+from polarkit.reports.diagnoses import reliability
+from polarkit.reports.mistakes import write_mistakes
+from polarkit.reports.page import write_report
+from polarkit.tasks import custom_task
+
+POLAR = EVERY_KIND["polar"]
+MARKUP = "\"'><img src=x><script>document.title='ran'</script>{{ 7 * 7 }}&amp;"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    executable = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if executable is None:
+        pytest.skip("needs Chromium on PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=executable).new_page(viewport={"width": 360, "height": 740})
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Write a page and open it on a phone. It must fit the screen, and ask for nothing else."""
+
+    def write_and_open(write, *arguments):
+        path = tmp_path / "page.html"
+        write(path, *arguments)
+        browser.goto(path.as_uri())
+        assert browser.evaluate("document.documentElement.scrollWidth") <= 360
+        assert browser.locator("script, img, link, iframe, [src], [href]").count() == 0
+        assert "url(" not in path.read_text(encoding="utf-8")
+        return browser
+
+    return write_and_open
+
+
+def posts_for(split, texts):
+    return Posts(split.ids, split.langs, np.array(texts, dtype=object), split.gold)
+
+
+def numbers(cells):
+    return [int(text.replace(",", "")) for text in cells.all_inner_texts()]
+
+
+@pytest.mark.parametrize("name", EVERY_KIND)
+def test_every_kind_of_task_gets_a_whole_report(show, name):
+    task = EVERY_KIND[name]
+    splits = {"validation": random_split(task, 7), "test": random_split(task, seed=1)}
+    rival = {split: replace(rows, prob=rows.prob[::-1]) for split, rows in splits.items()}
+    page = show(write_report, task, "A run", splits, {"rival": rival})
+    metrics = score_splits(task, splits)
+    for split in ("test", "validation"):
+        expected = [f"{part['score']:.3f}".replace("-", "−") for part in metrics[split].values()]
+        assert page.locator(".big:visible").all_inner_texts() == expected
+        text = page.inner_text("main")
+        assert all(heading in text for heading in ("Members and methods", "Confusion", "Reliability", "Collapsed"))
+        assert ("full official test set" in text) == (task.campaign == "polar")
+        assert ("With gating" in text) == (name == "polar")
+        assert ("Against the votes" in text) == (task.campaign == "detests")
+        page.click("label:text('validation')")
+    assert "nan" not in page.content()
+
+
+def test_cells_gaps_and_confusion_equal_scikit_learn(show):
+    split = random_split(POLAR, 300)
+    split.prob[split.langs == "spa", 3] = 0
+    page = show(write_report, POLAR, "A run", {"test": split})
+    gold, pred, eng = split.gold[:, 1], split.prob[:, 1] >= 0.5, split.langs == "eng"
+    cell = page.locator(".heat tr:has(th:text-is('eng')) td").nth(1)
+    assert cell.inner_text().split() == [f"{f1_score(gold[eng], pred[eng]):.2f}", f"{gold[eng].sum():.0f}"]
+    assert page.locator(".heat tr:has(th:text-is('ita')) td").all_inner_texts()[6:] == ["–"] * 6
+    gap = page.locator(".card:has(h3:text-is('All rows')) tbody tr").nth(1).locator("td").all_inner_texts()
+    assert gap[:2] == [f"{precision_score(gold, pred):.2f}", f"{recall_score(gold, pred):.2f}"]
+    assert numbers(page.locator(".matrix").nth(1).locator("td")) == confusion_matrix(gold, pred).ravel().tolist()
+    assert "spa religious" in page.locator("tr:has-text('never predicted')").inner_text()
+
+
+def test_exclusive_classes_share_one_confusion_matrix(show):
+    task = EVERY_KIND["custom-exclusive"]
+    split = random_split(task)
+    expected = confusion_matrix(split.gold.argmax(axis=1), split.prob.argmax(axis=1), labels=range(4))
+    assert (
+        numbers(show(write_report, task, "A run", {"test": split}).locator(".matrix td")) == expected.ravel().tolist()
+    )
+
+
+def test_a_split_without_gold_shows_what_was_predicted(show):
+    split = random_split(POLAR)
+    splits = {"train": split.take(slice(0)), "test": replace(split, gold=split.gold * np.nan), "validation": split}
+    page = show(write_report, POLAR, "A run", splits)
+    assert page.locator("label").all_inner_texts() == ["validation", "test"]
+    page.click("label:text('test')")
+    assert "no gold labels" in page.inner_text("main")
+    assert numbers(page.locator(".heat:visible .strong small")) == (split.prob >= 0.5).sum(axis=0).tolist()
+
+
+def test_many_labels_all_reach_the_heat_map(show):
+    task = custom_task(tuple(f"label{number}" for number in range(50)))
+    page = show(write_report, task, "A run", {"test": random_split(task, langs=["und"])})
+    assert (page.locator(".heat td").count(), page.locator("svg").count()) == (50, 36)
+    assert "14 are left out" in page.inner_text("main")
+
+
+def test_names_stay_text_and_the_report_holds_no_id(show):
+    task = custom_task((MARKUP, "spam"))
+    split = random_split(task, langs=[MARKUP, "eng"])
+    splits = {"test": replace(split, ids="private-" + split.ids)}
+    page = show(write_report, task, MARKUP, splits, {MARKUP: splits}, [MARKUP])
+    assert page.inner_text("h1") == page.inner_text(".notes li") == page.locator(".heat thead th").nth(1).inner_text()
+    assert page.inner_text("h1") == MARKUP
+    assert "private-" not in page.content()
+
+
+def test_intervals_are_paired_and_skip_members_that_lack_a_part():
+    split = random_split(POLAR, 300)
+    detector = replace(split, prob=np.where(np.arange(12) == 0, split.gold, np.nan))
+    tables = standings(POLAR, split, {"twin": split, "detector": detector})
+    result, best, twin = tables["polardetect"]
+    assert (best.name, twin.difference.low, twin.difference.high) == ("detector", 0, 0)
+    assert best.difference.low > 0
+    assert result.score.low < result.score.value < result.score.high
+    assert [row.name for row in tables["polartype"]] == [None, "twin"]
+
+
+def test_reliability_equals_scikit_learn():
+    split = random_split(POLAR, 500)
+    shares, means = calibration_curve(split.gold[:, 0], split.prob[:, 0], n_bins=10)
+    np.testing.assert_allclose(np.array(reliability(split, "polarization").bins)[:, :2].T, [means, shares], atol=1e-6)
+
+
+def test_published_scores_average_to_the_published_headlines():
+    langs = "amh arb ben deu eng fas hau hin ita khm mya nep ori pan pol rus spa swa tel tur urd zho"
+    scores = {part.name: {"by_language": dict.fromkeys(langs.split(), 0.5)} for part in POLAR.parts}
+    means = [
+        (len(rows) - 1, round(rows[-1].yeze, 3), round(rows[-1].best, 3))
+        for rows in beside_published(POLAR, scores).values()
+    ]
+    assert means == [(22, 0.796, 0.834), (22, 0.575, 0.652), (18, 0.484, 0.538)]
+
+
+@pytest.mark.parametrize("name", ["polar", "stereotype", "custom-exclusive"])
+def test_errors_are_ranked_by_confidence_and_joined_by_id(show, name):
+    task = EVERY_KIND[name]
+    split = random_split(task)
+    texts = [f"{id_} {MARKUP}\nمرحبا" for id_ in split.ids]
+    page = show(write_mistakes, task, split, posts_for(split, texts).take(slice(None, None, -1)))
+    worst = {
+        text: max(abs(g - p) for g, p, d in zip(gold, prob, said, strict=True) if g == 1 - d)
+        for text, gold, prob, said in zip(texts, split.gold, split.prob, task.decide(split.prob), strict=True)
+        if (gold == 1 - said).any()
+    }
+    assert page.locator(".post:visible").all_inner_texts() == sorted(worst, key=lambda text: -worst[text])[:20]
+    assert f"{len(worst)} of 90 rows" in page.inner_text("main")
+    page.locator("summary").first.click()
+    assert page.locator("details[open] .post").first.is_visible()
+
+
+def test_errors_page_shortens_long_texts_and_shows_context(show):
+    task = EVERY_KIND["stereotype"]
+    split = random_split(task, 1)
+    posts = replace(posts_for(split, ["x" * 100_000]), before=np.array(["What came first"], dtype=object))
+    context, text = (
+        show(write_mistakes, task, replace(split, prob=1 - split.gold), posts).locator(".post:visible").all()
+    )
+    assert context.inner_text() == "What came first"
+    assert text.inner_text().endswith("[98,500 more characters]")
+
+
+def test_errors_page_without_gold_holds_no_text(show):
+    split = random_split(POLAR)
+    page = show(write_mistakes, POLAR, replace(split, gold=split.gold * np.nan), posts_for(split, ["secret"] * 90))
+    assert "no gold labels" in page.inner_text("main")
+    assert "secret" not in page.content()
+
+
+def test_errors_page_needs_the_text_of_every_row(tmp_path):
+    split = random_split(POLAR)
+    with pytest.raises(UserError, match="no text for id '000'"):
+        write_mistakes(tmp_path / "errors.html", POLAR, split, posts_for(split, [""] * 90).take(slice(1, None)))
+    assert not list(tmp_path.iterdir())
