@@ -9,6 +9,7 @@ from typing import Any
 
 from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.data.preparation import NOISE
+from polarkit.metrics import is_pooled, metric_name
 from polarkit.runs import Run
 from polarkit.tasks import Task
 
@@ -21,7 +22,6 @@ KINDS = {
     "forest": "A random forest over hashed TF-IDF",
     "lstm": "An LSTM over word vectors",
 }
-METRICS = {"macro_f1": "F1, mean of the labels", "two_class_f1": "F1, mean of both classes", "icm": "ICM"}
 # The Hub's ids for the licences that a data credit may name.
 LICENCES = {"CC BY-NC-SA 4.0": "cc-by-nc-sa-4.0", "CC BY 4.0": "cc-by-4.0"}
 TEXTS = 'texts = ["The first post to score.", "La segunda publicación."]'
@@ -54,8 +54,7 @@ def write_run_card(draft: Path, run: Run, metrics: dict[str, Any], root_metrics:
         f"# {_title(run.task)}",
         f"{KINDS[run.kind]}{backbone}, trained with polarkit. {_labels(run.task)}",
         "## Use",
-        *(_pipeline_snippet(run) if stock else ["`pipeline()` can't load this kind of model. Use polarkit:"]),
-        _polarkit_snippet() if not stock else "",
+        *(_pipeline_snippet(run) if stock else ["`pipeline()` can't load this kind of model.", _polarkit_snippet()]),
         "## Scores",
     ]
     if root_metrics:
@@ -68,7 +67,7 @@ def write_run_card(draft: Path, run: Run, metrics: dict[str, Any], root_metrics:
         *_scores(run.task, metrics),
         "Validation rows guided training, so only a test score is an unbiased estimate.",
         "## Data and licence",
-        _credit(run.data.get("credit")),
+        _credit(run.data.get("credit"), run.task),
         f"Rows: {rows}. Text is given {PREPARED[run.preparation]}. `run.json` has every setting.",
         "## Limits",
         _limits(run.task, run.languages, all_labels=bool(run.flags.get("trust_all_labels"))),
@@ -79,19 +78,26 @@ def write_run_card(draft: Path, run: Run, metrics: dict[str, Any], root_metrics:
 def write_ensemble_card(draft: Path, task: Task, record: dict[str, Any], metrics: dict[str, Any]) -> None:
     scored = (metrics.get(split, {}).get(part.name, {}) for split in metrics for part in task.parts)
     languages = sorted({lang for scores in scored for lang in scores.get("by_language", {})})
-    members = [[plain(member.get("name", ""))] for member in record["members"]]
+    methods, weights = record["methods"], record["weights"]
+    rows, lacks_a_model = [], False
+    for number, member in enumerate(record["members"]):
+        own = {name: weights[name][number] for name in methods}
+        rows.append([plain(member["name"]), *(_say(methods[name], weight) for name, weight in own.items())])
+        lacks_a_model |= any(own.values()) and member.get("probabilities_only", False)
+    use = ["`pipeline()` can't load an ensemble. polarkit loads its members and its thresholds:", _polarkit_snippet()]
+    if lacks_a_model:
+        use = ["It can't score new text, since it has a member without a model. It can join other ensembles."]
     sections = [
         f"# {_title(task)}",
-        f"An ensemble made with polarkit by the method {plain(record['method'])}. {_labels(task)}",
-        _table(["Member"], members),
+        f"An ensemble made with polarkit. {_labels(task)}",
+        _table(["Member", *(f"{name}: {method}" for name, method in methods.items())], rows),
         "## Use",
-        "`pipeline()` can't load an ensemble. polarkit loads its members and applies the fitted thresholds:",
-        _polarkit_snippet(),
+        *use,
         "## Scores",
         *_scores(task, metrics),
         "Rows that the ensemble was fitted on are scored by cross-fitting. `report.html` compares members and methods.",
         "## Data and licence",
-        _credit(record.get("credit")),
+        _credit(record.get("credit"), task),
         "## Limits",
         _limits(task, languages),
     ]
@@ -126,7 +132,7 @@ def dataset_card(model_id: str, dataset_id: str, record: dict[str, Any], splits:
         _code(["from datasets import load_dataset", "", f"print(load_dataset({json.dumps(dataset_id)}))"]),
         _table(["Column", "Holds"], columns),
         "## Data and licence",
-        _credit(credit),
+        _credit(credit, Task.from_json(record["task_definition"])),
     ]
     return _card(header, sections)
 
@@ -157,9 +163,10 @@ def _licence(credit: str | None) -> str | None:
     return next((tag for name, tag in LICENCES.items() if name in (credit or "")), None)
 
 
-def _credit(credit: str | None) -> str:
+def _credit(credit: str | None, task: Task) -> str:
     if not credit:
-        return "The source and licence of the labelled data were not recorded. Ask the author before reuse."
+        polar = " If it is POLAR's, credit its organisers and annotators and follow CC BY-NC-SA 4.0."
+        return "The source and licence of the labelled data were not recorded." + polar * (task.campaign == "polar")
     return f"{plain(credit)} The terms of any pretrained model that was used also apply."
 
 
@@ -170,6 +177,13 @@ def _title(task: Task) -> str:
 def _labels(task: Task) -> str:
     lead = {"binary": "It detects", "independent": "Any of these may apply:", "exclusive": "It chooses one of:"}
     return f"{lead[task.kind]} {', '.join(map(plain, task.labels))}."
+
+
+def _say(method: str, weight: float) -> str:
+    """A member's part in a method. Stackers and hard votes have no weight to show."""
+    if not weight:
+        return "unused"
+    return f"weight {weight:.2f}" if method in ("soft", "weighted") else "used"
 
 
 def _pipeline_snippet(run: Run) -> list[str]:
@@ -215,8 +229,9 @@ def _scores(task: Task, metrics: dict[str, Any]) -> list[str]:
     for lang in languages if len(languages) > 1 else []:
         cells = (scores["by_language"].get(lang) for scores in columns.values())
         rows.append([plain(lang), *("" if cell is None else f"{cell:.3f}" for cell in cells)])
-    measures = (f"{part.name}: " * bool(task.subtasks) + METRICS[part.metric] for part in task.parts)
-    return [_table(["Language", *columns], rows), f"Metric: {'; '.join(measures)}."]
+    averaged = len(languages) > 1 and not is_pooled(task)
+    caption = f"The metric is {metric_name(task)}{', averaged over languages' * averaged}."
+    return [_table(["Language", *columns], rows), caption]
 
 
 def _limits(task: Task, languages: Sequence[str], all_labels: bool = False) -> str:
