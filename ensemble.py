@@ -158,7 +158,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     members, outcome = fit(args)
     save(args, out, members, outcome)
 
-    shown = {**outcome.candidates, "this ensemble": outcome.splits}
+    compared = {**outcome.candidates, "this ensemble": outcome.splits}
+    shown = {name: {split: own[split] for split in own if split != "train"} for name, own in compared.items()}
     print(comparison_table(outcome.rule.task, shown), "", *outcome.notes, sep="\n")
     print(f"Saved {out.path}. Open {out.path / 'report.html'} to see where it fails.")
     push(args, out.path)

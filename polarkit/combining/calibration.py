@@ -65,7 +65,8 @@ def _features(prob: np.ndarray) -> np.ndarray:
 
 
 def _sharpen(prob: np.ndarray, slope: float) -> np.ndarray:
-    powers = np.maximum(prob, CLIP) ** slope
+    powers = np.maximum(prob, CLIP)
+    powers = (powers / powers.max(axis=1, keepdims=True)) ** slope
     return powers / powers.sum(axis=1, keepdims=True)
 
 

@@ -9,7 +9,7 @@ from polarkit.combining.calibration import Calibration, calibrate, fit_calibrati
 from polarkit.combining.logistic import CLIP, Logistic
 from polarkit.combining.rows import Languages, Rows
 from polarkit.combining.stacking import fit_forest, fit_stackers, stack, stack_forest
-from polarkit.combining.thresholds import Cuts, Floors, decide, fit_thresholds
+from polarkit.combining.thresholds import Cuts, Floors, calibrated_halves, decide, fit_thresholds, threshold_matrix
 from polarkit.combining.voting import average, search_weights, vote
 from polarkit.models.trees import Forest
 from polarkit.tasks import Task
@@ -66,8 +66,9 @@ class Rule:
         if "stack" in methods:
             whole["stack"] = stack(task, self.stackers, prob, languages)
         if "hard" in methods:
+            cuts = np.stack([threshold_matrix(task, own, languages) for own in self.member_thresholds])
             voters = zip(self.member_thresholds, prob, strict=True)
-            whole["hard"] = vote(prob, np.stack([decide(task, cuts, own, languages) for cuts, own in voters]))
+            whole["hard"] = vote(prob, cuts, np.stack([decide(task, *voter, languages) for voter in voters]))
         merged = np.empty(prob.shape[1:])
         for part in task.parts:
             method, columns = self.methods[part.name], task.columns(part.labels)
@@ -107,8 +108,8 @@ def _fit_rule(settings: Settings, method: Method, calibrations: list[Calibration
     task, languages, members = settings.task, rows.languages, len(rows.prob)
     on_gold = settings.calibrated and rows.soft is None
 
-    def cut(way: str, prob: np.ndarray, floors: Floors, on_gold: bool) -> dict[str, Cuts]:
-        return fit_thresholds(task, way, prob, rows.gold, languages, floors, on_gold)
+    def cut(prob: np.ndarray, floors: Floors) -> dict[str, Cuts]:
+        return fit_thresholds(task, settings.thresholds, prob, rows.gold, languages, floors, on_gold)
 
     def weights(part: Task) -> list[float]:
         if method.name == "weighted" and method.weights is None:
@@ -118,11 +119,7 @@ def _fit_rule(settings: Settings, method: Method, calibrations: list[Calibration
     names = {part.name: method.name for part in task.parts}
     rule = Rule(task, names, {part.name: weights(part) for part in task.parts}, calibrations)
     if method.name == "hard":
-        # Each member votes by its own thresholds, and the majority needs no other.
-        rule = replace(rule, member_thresholds=[cut(settings.thresholds, own, Floors(), on_gold) for own in rows.prob])
-        if not settings.floors:
-            return rule
-        return replace(rule, thresholds=cut("global", rule.merge(rows.prob, languages), settings.floors, False))
+        rule = replace(rule, member_thresholds=[cut(own, Floors()) for own in rows.prob])
     if method.name == "stack":
         rule = replace(rule, stackers=fit_stackers(task, rows))
     if method.name == "stack-forest":
@@ -135,7 +132,9 @@ def _fit_rule(settings: Settings, method: Method, calibrations: list[Calibration
     if settings.calibrated and (method.name != "stack" or task.kind == "exclusive"):
         rule = replace(rule, calibration=fit_calibration(task, merged, rows.targets, languages))
         merged = calibrate(task, rule.calibration, merged, languages)
-    return replace(rule, thresholds=cut(settings.thresholds, merged, settings.floors, on_gold))
+    if method.name == "hard" and not settings.floors:
+        return replace(rule, thresholds=calibrated_halves(task, rule.calibration))
+    return replace(rule, thresholds=cut(merged, settings.floors))
 
 
 def join_rules(by_part: dict[Task, Rule]) -> Rule:

@@ -17,6 +17,9 @@ FOLDS = 5
 ROUNDS = 200
 # On fewer labelled rows, the standard error is itself too uncertain to justify a move.
 MIN_ROWS_TO_CHOOSE = 200
+# Past this many rows times labels, `auto` leaves out the forest. It would take most of the time, and the logistic
+# stacker, which learns from every row, is then the better one.
+MAX_FOREST_CELLS = 100_000
 
 Splits = dict[str, Probabilities]
 
@@ -33,9 +36,9 @@ class Outcome:
 
 def fit_ensemble(settings: Settings, asked: Method, names: Sequence[str], aligned: dict[str, Aligned]) -> Outcome:
     task = settings.task
-    methods = _candidates(asked, names)
     fitting = {name: aligned[name] for name in ("train", "validation") if name in aligned}
     rows, order = fitting_rows(task, list(fitting.values()))
+    methods = _candidates(asked, names, rows)
     rules = dict(zip(methods, fit_rules(settings, list(methods.values()), rows), strict=True))
     prob, pred = cross_fit(settings, list(methods.values()), rows)
 
@@ -68,12 +71,16 @@ def fit_ensemble(settings: Settings, asked: Method, names: Sequence[str], aligne
     return Outcome(join_rules({part: rules[name] for part, name in chosen.items()}), result, candidates, notes)
 
 
-def _candidates(asked: Method, names: Sequence[str]) -> dict[str, Method]:
+def _candidates(asked: Method, names: Sequence[str], rows: Rows) -> dict[str, Method]:
     """The first is used unless `auto` finds a better one. Each member alone is always there, for the report."""
     if asked.name != "auto":
         methods = {asked.name: asked}
+    elif len(names) == 1 or len(rows) < MIN_ROWS_TO_CHOOSE:
+        methods = {"soft": Method("soft")}
     else:
-        methods = {name: Method(name) for name in (METHODS if len(names) > 1 else METHODS[:1])}
+        methods = {
+            name: Method(name) for name in METHODS if name != "stack-forest" or rows.gold.size <= MAX_FOREST_CELLS
+        }
     for name, weights in zip(names, np.eye(len(names)).tolist(), strict=True):
         methods[f"{name} alone"] = Method("member", tuple(weights))
     return methods

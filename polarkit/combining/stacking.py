@@ -11,34 +11,34 @@ from polarkit.combining.voting import average, filled
 from polarkit.models.trees import Forest
 from polarkit.tasks import Task
 
-# How hard a weight is pulled: a member's towards an equal share, a language's change to it towards 0, and another
-# label's towards 0. With few rows the stacker is therefore a plain average of logits.
-MEMBER_PENALTY = 10.0
-LANGUAGE_PENALTY = 50.0
-CONTEXT_PENALTY = 50.0
+# How hard each weight is pulled towards its prior, as (shared, each language's change). The prior is an equal share
+# for a member and 0 for a label, so with few rows the stacker is a plain average of logits.
+MEMBER_PENALTY = (10.0, 50.0)
+LABEL_PENALTY = (5.0, 10.0)
+# With more labels, each stands alone, since their cost as features grows with the cube of their number.
+MAX_RELATED_LABELS = 24
 # Each tree sees a sample of fixed size, so a forest takes the same time however many rows there are.
-TREES, TREE_ROWS, LEAF_ROWS = 50, 2000, 15
+TREES, TREE_ROWS, LEAF_ROWS, LEAVES = 40, 2000, 15, 24
 
 
 def _features(prob: np.ndarray) -> Iterator[np.ndarray]:
-    """For each label: 1, each member's logit, and the members' mean logit of each other label, as (features, rows)."""
+    """For each label: 1, each member's logit, and the members' mean probability of every label, as (features, rows)."""
     logits = np.ascontiguousarray(logit(filled(prob)).transpose(2, 0, 1))
-    context = np.nan_to_num(logits.mean(axis=1))
-    for column, own in enumerate(logits):
-        yield np.vstack([np.ones(len(own.T)), own, context[:column], context[column + 1 :]])
+    related = [np.nan_to_num(average(prob)).T.copy()] if len(logits) <= MAX_RELATED_LABELS else []
+    for own in logits:
+        yield np.vstack([np.ones(len(own.T)), own, *related])
 
 
 def fit_stackers(task: Task, rows: Rows) -> dict[str, Logistic]:
-    members, others = len(rows.prob), len(task.labels) - 1
-    prior = [0.0] + [1 / members] * members + [0.0] * others
-    penalty = [1.0] + [MEMBER_PENALTY] * members + [CONTEXT_PENALTY] * others
-    by_language = [OFFSET_PENALTY] + [LANGUAGE_PENALTY] * members
-    stackers = {}
+    members, stackers = len(rows.prob), {}
     for label, features, targets in zip(task.labels, _features(rows.prob), rows.targets.T, strict=True):
         known = ~np.isnan(targets + features[1])
         if enough(targets[known]):
+            related = len(features) - members - 1
+            prior = [0.0] + [1 / members] * members + [0.0] * related
+            penalties = [(1.0, OFFSET_PENALTY)] + [MEMBER_PENALTY] * members + [LABEL_PENALTY] * related
             seen = (features.compress(known, axis=1), targets[known].astype(np.float64), rows.languages.take(known))
-            stackers[label] = fit_logistic(*seen, prior, penalty, by_language)
+            stackers[label] = fit_logistic(*seen, prior, *zip(*penalties, strict=True))
     return stackers
 
 
@@ -69,6 +69,7 @@ def fit_forest(prob: np.ndarray, gold: np.ndarray) -> Forest | None:
         TREES,
         max_samples=min(TREE_ROWS, len(known)),
         min_samples_leaf=max(2, min(LEAF_ROWS, len(known) // 20)),
+        max_leaf_nodes=LEAVES,
         # A member that grows surer can then never lower the result.
         monotonic_cst=[1] * cells.shape[1],
         random_state=0,

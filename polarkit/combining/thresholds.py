@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from polarkit.combining.calibration import enough, fit_scaling, scale
+from polarkit.combining.calibration import Calibration, enough, fit_scaling, scale
 from polarkit.combining.rows import Languages
+from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.metrics import Counts, overall_score
 from polarkit.tasks import Task
 
@@ -65,10 +66,21 @@ def fit_thresholds(
             blocks = [block for block in spoken.named_blocks() if block[1].stop - block[1].start >= MIN_ROWS]
             cuts = []
             for block in [slice(None), *(block for _, block in blocks)]:
-                cut = fixed or _expected_best(part, scores[block], chance[block])
+                cut = fixed or _expected_best(part, scores[block], chance[block], on_gold)
                 cuts.append(_within(floors, cut, scores[block], chance[block], truth[block]) if floors else cut)
             by_language = {name: cut for (name, _), cut in zip(blocks, cuts[1:], strict=True) if cut != cuts[0]}
             thresholds[label] = {"pooled": cuts[0], "by_language": by_language}
+    return thresholds
+
+
+def calibrated_halves(task: Task, calibration: Calibration) -> dict[str, Cuts]:
+    """Where a calibration puts 0.5, so that a majority of votes still decides after it."""
+    thresholds = {}
+    for label, scaling in calibration.items() if task.kind != "exclusive" else ():
+        names = list(scaling["by_language"])
+        languages = Languages([*names, UNKNOWN_LANGUAGE], np.arange(len(names) + 1))
+        *cuts, pooled = scale(scaling, np.full(len(names) + 1, 0.5), languages).tolist()
+        thresholds[label] = {"pooled": pooled, "by_language": dict(zip(names, cuts, strict=True))}
     return thresholds
 
 
@@ -87,13 +99,14 @@ def _counts(scores: np.ndarray, positives: np.ndarray, cuts: np.ndarray | None =
     return cuts, Counts(hits[taken, None], taken[:, None], hits[-1] * whole, len(scores) * whole)
 
 
-def _expected_best(part: Task, scores: np.ndarray, chance: np.ndarray) -> float:
+def _expected_best(part: Task, scores: np.ndarray, chance: np.ndarray, on_gold: bool) -> float:
     """The cut with the highest expected score. It needs no gold, so a handful of positives can't mislead it."""
     cuts, counts = _counts(scores, chance)
     if part.metric == "two_class_f1":
         return float(cuts[counts.with_negative_class().f1.sum(axis=1).argmax()])
     # A row raises the expected F1 exactly when its chance is above half of the best F1.
-    return float(np.interp(counts.f1.max() / 2, *(np.r_[0, np.sort(values), 1] for values in (chance, scores))))
+    half = float(counts.f1.max() / 2)
+    return half if on_gold else float(np.interp(half, np.r_[0, np.sort(chance), 1], np.r_[0, np.sort(scores), 1]))
 
 
 def _tuned(part: Task, scores: np.ndarray, truth: np.ndarray, languages: Languages) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from polarkit.combining.logistic import logit, sigmoid
 from polarkit.combining.rows import Rows
 from polarkit.metrics import count_by_language, overall_score
 from polarkit.tasks import Task
@@ -31,12 +32,13 @@ def filled(prob: np.ndarray) -> np.ndarray:
     return np.where(silent, average(prob), prob) if silent.any() else prob
 
 
-def vote(prob: np.ndarray, decisions: np.ndarray) -> np.ndarray:
-    """The share of votes, where the mean probability casts one more, fractional, vote.
+def vote(prob: np.ndarray, thresholds: np.ndarray, decisions: np.ndarray) -> np.ndarray:
+    """The share of votes, with one more, fractional, vote that is too small to overturn a majority and settles ties.
 
-    That vote is too small to overturn a majority, so it only settles ties.
+    That vote is the members' mean probability, once each is shifted to put its own threshold at 0.5.
     """
-    return (decisions.sum(axis=0) + average(prob)) / ((~np.isnan(prob)).sum(axis=0) + 1)
+    shifted = sigmoid(logit(prob) - logit(thresholds)) if (thresholds != 0.5).any() else prob
+    return (decisions.sum(axis=0) + average(shifted)) / ((~np.isnan(prob)).sum(axis=0) + 1)
 
 
 def search_weights(task: Task, part: Task, rows: Rows, calibrated: bool) -> list[float]:
