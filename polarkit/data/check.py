@@ -1,0 +1,130 @@
+"""The data check that comes before training. It counts, and never prints a text, because logs get shared."""
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+
+import numpy as np
+
+from polarkit.data.corpus import Corpus
+from polarkit.data.posts import Posts
+from polarkit.data.splits import encode, text_keys
+from polarkit.data.tables import listing
+from polarkit.errors import UserError
+
+MOST_LINES = 30
+MOST_COLUMNS = 12
+
+
+def describe(corpus: Corpus, truncated_share: float | None = None) -> str:
+    """Rows, label rates and doubts. Raises where training could teach nothing."""
+    task = corpus.task
+    splits = {"train": corpus.train, "validation": corpus.validation, "test": corpus.test}
+    splits = {name: posts for name, posts in splits.items() if len(posts)}
+    positives, negatives = ((corpus.train.gold == value).sum(axis=0) for value in (1, 0))
+    _refuse_pointless(corpus, positives)
+
+    findings = [*corpus.notes, *_repeats(splits)]
+    for counts, kind in ((positives, "positives"), (negatives, "negatives")):
+        if lacking := [label for label, count in zip(task.labels, counts, strict=True) if not count]:
+            findings.append(f"No {kind} in train, so nothing can be learnt for: {listing(lacking)}.")
+    langs, codes = encode(corpus.train.langs)
+    ones, known = _counts(corpus.train, codes, len(langs))
+    if len(langs) > 1 and (cells := np.argwhere((ones == 0) & (known > 0) & (positives > 0)).tolist()):
+        findings.append(f"No positives in train for: {listing(f'{langs[i]} {task.labels[j]}' for i, j in cells)}.")
+    unscored = (corpus.validation.gold == 1).sum(axis=0) == 0
+    if lacking := [task.labels[index] for index in np.flatnonzero(unscored & (positives > 0))]:
+        findings.append(f"No positives in validation, so the score says little about: {listing(lacking)}.")
+    if corpus.train.soft is not None:
+        findings.append("Train has soft labels or votes. Rates and scores count a share from 0.5 up as positive.")
+    if corpus.extra is not None:
+        used = len(corpus.training_rows(corpus.train, corpus.validation)) - len(corpus.train)
+        findings.append(f"Extra rows: {used:,} used, {len(corpus.extra) - used:,} left out as tied to held-out rows.")
+    if truncated_share is not None:
+        findings.append(f"Truncated: {truncated_share:.1%} of the training texts are longer than --max_length.")
+
+    sizes = ", ".join(f"{len(posts):,} {name}" for name, posts in splits.items())
+    kind = {"binary": "one binary label", "exclusive": f"{len(task.labels)} exclusive classes"}
+    title = f"Data check: {sizes} rows; {kind.get(task.kind, f'{len(task.labels)} independent labels')}"
+    tables = [*_label_table(corpus), "", *_language_table(corpus, splits)]
+    return "\n".join([title, "", *tables, "", *(f"- {finding}" for finding in findings)])
+
+
+def _refuse_pointless(corpus: Corpus, positives: np.ndarray) -> None:
+    targets, task = corpus.train.column("soft"), corpus.task
+    if not len(targets) or not (np.fmax.reduce(targets) > np.fmin.reduce(targets)).any():
+        raise UserError(
+            f"All {len(targets):,} training rows have the same {listing(task.labels)}, so there is nothing to learn. "
+            "Training needs positives and negatives, and a blank cell is unknown, not 0. "
+            "Check the labels, or raise --max_train_samples."
+        )
+    if task.column and len(task.labels) > 10 and positives.max() <= 1:
+        raise UserError(f"No two training rows share a value in the column {task.column!r}. Check --labels.")
+    if np.isnan(corpus.validation.gold).all():
+        raise UserError("No validation row has a label for this task. Add some, or raise --max_eval_samples.")
+
+
+def _counts(posts: Posts, codes: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Positive and known cells, as (languages, labels)."""
+    ones, known = (
+        np.stack([np.bincount(codes[column], minlength=size) for column in cells.T], axis=1)
+        for cells in (posts.gold == 1, ~np.isnan(posts.gold))
+    )
+    return ones, known
+
+
+def _repeats(splits: dict[str, Posts]) -> Iterator[str]:
+    keys = {name: text_keys(posts.texts) for name, posts in splits.items()}
+    duplicates = []
+    for name, posts in splits.items():
+        order = np.argsort(keys[name])
+        order = order[keys[name][order] != 0]
+        _, starts, sizes = np.unique(keys[name][order], return_index=True, return_counts=True)
+        if len(starts) < len(order):
+            gold = posts.gold[order]
+            torn = (np.fmax.reduceat(gold, starts) > np.fmin.reduceat(gold, starts)).any(axis=1)
+            ids = f" (such as id {min(posts.ids[order[np.repeat(torn, sizes)]])})" if torn.any() else ""
+            duplicates.append(f"{name} {len(order) - len(starts):,}, with {torn.sum():,} contradictory texts{ids}")
+        if empty := len(posts) - len(order):
+            yield f"Empty texts in {name}: {empty:,}. They are scored like any other."
+    yield f"Duplicate rows: {'; '.join(duplicates) or 'none'}."
+
+    overlaps = []
+    for first, second in combinations(splits, 2):
+        if texts := np.isin(keys[second], keys[first][keys[first] != 0]).sum():
+            overlaps.append(f"{texts:,} {second} texts are also in {first}")
+        ours, theirs = splits[first].groups, splits[second].groups
+        if ours is not None and theirs is not None and (groups := set(ours).intersection(theirs) - {""}):
+            overlaps.append(f"{len(groups):,} {second} groups are also in {first}")
+    yield f"Overlap between splits: {'; '.join(overlaps) + '. That can flatter the scores' if overlaps else 'none'}."
+
+
+def _rate(ones: int, known: int) -> str:
+    return f"{ones / known:.1%}" if known else "-"
+
+
+def _label_table(corpus: Corpus) -> list[str]:
+    ones, known = (corpus.train.gold == 1).sum(axis=0), (~np.isnan(corpus.train.gold)).sum(axis=0)
+    rows = [
+        [f"{index + 1} {label}", f"{ones[index]:,}", _rate(ones[index], known[index]), f"{len(corpus.train) - n:,}"]
+        for index, (label, n) in enumerate(zip(corpus.task.labels, known, strict=True))
+    ]
+    return _aligned(["label, in train", "positives", "rate", "unknown"], rows)
+
+
+def _language_table(corpus: Corpus, splits: dict[str, Posts]) -> list[str]:
+    langs, codes = encode(np.concatenate([posts.langs for posts in splits.values()]))
+    by_split = np.split(codes, np.cumsum([len(posts) for posts in splits.values()])[:-1])
+    sizes = np.stack([np.bincount(part, minlength=len(langs)) for part in by_split], axis=1)
+    ones, known = (counts[:, :MOST_COLUMNS] for counts in _counts(corpus.train, by_split[0], len(langs)))
+    rows = [
+        [langs[index], *(f"{size:,}" for size in sizes[index]), *map(_rate, ones[index], known[index])]
+        for index in sorted(range(len(langs)), key=lambda index: -sizes[index, 0] if len(langs) > MOST_LINES else 0)
+    ]
+    return _aligned(["language", *splits, "rate of 1", *map(str, range(2, ones.shape[1] + 1))], rows)
+
+
+def _aligned(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    shown = [header, *rows[:MOST_LINES]]
+    widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
+    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in shown]
+    return lines + ([f"and {len(rows) - MOST_LINES:,} more"] if len(rows) > MOST_LINES else [])

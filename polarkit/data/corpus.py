@@ -1,0 +1,230 @@
+"""The rows of a training run: read, split and sampled so that runs on the same data can be ensembled."""
+
+import argparse
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from polarkit.data.download import REPOSITORY, polar_folder
+from polarkit.data.flags import Columns
+from polarkit.data.ids import given_ids
+from polarkit.data.labels import has_label, infer_task
+from polarkit.data.languages import WITHOUT_MANIFESTATIONS, normalise
+from polarkit.data.layouts import files_to_score, locate, split_files, subtask_folders
+from polarkit.data.posts import Posts, concatenate
+from polarkit.data.sources import Reader, file_tables, in_languages, label_names, merge_subtasks, no_rows
+from polarkit.data.splits import assign_folds, sample, stratify, text_keys
+from polarkit.data.tables import Table, listing
+from polarkit.errors import UserError
+from polarkit.tasks import TASKS, Task
+
+VALIDATION_SHARE = 0.15
+POLAR_CREDIT = (
+    f"POLAR (SemEval-2026 Task 9, {REPOSITORY}), by its organisers and their annotators, with Polish texts from "
+    "BAN-PL. Its README says CC BY and its licence file says CC BY-NC-SA 4.0. The stricter is followed here: "
+    "non-commercial use, with credit, shared alike."
+)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    task: Task
+    train: Posts
+    validation: Posts
+    test: Posts
+    credit: str | None
+    fingerprint: str
+    # --extra_train rows. Their `groups` hold the id of the row that each was translated from.
+    extra: Posts | None = None
+    # The three splits before sampling.
+    unsampled: tuple[Posts, ...] = ()
+    # Train and validation as all four POLAR tasks see them: with twelve labels, and rows that this task has none for.
+    shared: tuple[Posts, ...] = ()
+    # What loading did to the rows, for the data check.
+    notes: tuple[str, ...] = ()
+
+    def training_rows(self, own: Posts, held_out: Posts) -> Posts:
+        """`own`, plus the extra rows that give away nothing of `held_out`, validation or test."""
+        if self.extra is None:
+            return own
+        train, *scored = self.unsampled or (self.train, self.validation, self.test)
+        scored.append(held_out)
+        keys = np.concatenate([text_keys(posts.texts) for posts in scored])
+        groups = {group for posts in scored if posts.groups is not None for group in posts.groups} - {""}
+        # A translation of a held-out row's twin or relative gives away as much as one of the row itself.
+        tied = np.isin(text_keys(train.texts), keys) | _among(train.column("groups"), groups)
+        ids = {*train.ids[tied], *(name for posts in scored for name in posts.ids)}
+        copies = np.isin(text_keys(self.extra.texts), keys)
+        return concatenate([own, self.extra.take(~(copies | _among(self.extra.column("groups"), ids)))])
+
+    def folds(self, posts: Posts, k: int) -> np.ndarray:
+        """The fold of each of `posts`, which are `train`, or `train` followed by `validation`.
+
+        Unlike `assign_folds(posts, k)`, this gives a row the same fold in all four POLAR tasks.
+        """
+        if not self.shared:
+            return assign_folds(posts, k)
+        pool = concatenate(self.shared if len(posts) > len(self.train) else self.shared[:1])
+        fold_of = dict(zip(zip(pool.ids, pool.texts, strict=True), assign_folds(pool, k), strict=True))
+        return np.array([fold_of[row] for row in zip(posts.ids, posts.texts, strict=True)])
+
+
+def _among(values: np.ndarray, wanted: set[str]) -> np.ndarray:
+    return np.fromiter(map(wanted.__contains__, values), bool, len(values))
+
+
+def load_corpus(args: argparse.Namespace) -> Corpus:
+    if bool(args.task) == bool(args.labels):
+        raise UserError("Pass either --task for a shared task, or --labels with the label columns of your own --data.")
+    named = TASKS.get(args.task)
+    is_polar = named is not None and named.campaign == "polar"
+    if not args.data and not is_polar:
+        raise UserError("Pass --data with a file, a folder of splits or a Hub dataset. Only POLAR is downloaded.")
+    columns = Columns.from_args(args)
+    path = locate(args.data, columns) if args.data else polar_folder()
+    task, read_as, splits = _read_splits(path, named, columns, args)
+    source = args.data or "The POLAR data"
+
+    notes: list[str] = []
+    train, validation, test = splits
+    if missing := [code for code in columns.languages or () if normalise(code) not in set(train.langs)]:
+        raise no_rows(source, replace(columns, languages=tuple(missing)))
+    train = _usable(train, "train", notes)
+    if not _labelled(_narrow(train, read_as, task)).any():
+        raise UserError(f"{source} has no training row with both a text and a value in {listing(label_names(task))}.")
+    if len(validation) and not _labelled(_narrow(validation, read_as, task)).any():
+        notes.append(f"The {len(validation):,} validation rows have no labels, so they are not used.")
+        validation = validation.take(slice(0))
+    if args.test_share and len(test):
+        raise UserError(f"{source} has a test split already. Drop --test_share.")
+    shares = {"validation": 0 if len(validation) else VALIDATION_SHARE, "test": args.test_share}
+    if shares := {name: share for name, share in shares.items() if share}:
+        parts = stratify(train, [1 - sum(shares.values()), *shares.values()])
+        made = {name: train.take(parts == part) for part, name in enumerate(shares, 1)}
+        train, validation, test = train.take(parts == 0), made.get("validation", validation), made.get("test", test)
+        notes.append(
+            f"Split off {' and '.join(made)}, by label and language, with identical texts and groups together."
+        )
+
+    # Rows are chosen before the labels are narrowed to the task's, so that all POLAR tasks choose the same.
+    unsampled = train, validation, test
+    limits = args.max_train_samples, args.max_eval_samples, args.max_eval_samples
+    sampled = [sample(posts, limit) for posts, limit in zip(unsampled, limits, strict=True)]
+    train, validation, test = (_narrow(posts, read_as, task) for posts in sampled)
+    train = _usable(train, "train", notes)
+    extra = _usable(_read_extra(args.extra_train, task, columns), "extra", notes) if args.extra_train else None
+    fingerprint = _fingerprint([train, validation, test, *([] if extra is None else [extra])])
+    shared = tuple(sampled[:2]) if is_polar else ()
+    credit = _credit(task, train)
+    return Corpus(task, train, validation, test, credit, fingerprint, extra, unsampled, shared, tuple(notes))
+
+
+def _read_splits(
+    path: Path, task: Task | None, columns: Columns, args: argparse.Namespace
+) -> tuple[Task, Task, list[Posts]]:
+    """The task, the task whose labels were read, and train, validation and test."""
+    is_polar = task is not None and task.campaign == "polar"
+    names = args.labels or label_names(task)
+    subtasks = subtask_folders(path) if is_polar else {}
+    for part in task.parts if task and subtasks else ():
+        if part.number not in subtasks:
+            raise UserError(
+                f"{path} has no folder subtask{part.number}, which holds the labels of {part.name}. Add it."
+            )
+    tables: dict[tuple[str, int], list[Table]] = {}
+    for number, folder in (subtasks or {0: path}).items():
+        files = {split or "train": found for split, found in split_files(folder).items()}
+        if "train" not in files:
+            raise UserError(f"{folder} has no train split. Add train.csv or train/, or give --data a single file.")
+        tables |= {(split, number): list(file_tables(found, folder, columns, names)) for split, found in files.items()}
+    if not any(found for (split, _), found in tables.items() if split == "train"):
+        raise no_rows(path, columns)
+    task = task or infer_task(names, [table for found in tables.values() for table in found], args.label_format)
+    read_as = TASKS["polar"] if is_polar else task
+
+    layers: dict[str, list[Posts]] = {"train": [], "validation": [], "test": []}
+    said: set[str] = set()
+    for (split, number), found in tables.items():
+        posts = Reader(read_as, columns, checked=task, said=said).whole(found)
+        _require_labels(found, [part for part in task.parts if number in (0, part.number)], split == "train")
+        layers[split] += [concatenate(posts)] if posts else []
+    nothing = layers["train"][0].take(slice(0))
+    merged = [merge_subtasks(posts or [nothing], path) for posts in layers.values()]
+    return task, read_as, [posts.take(in_languages(posts, columns)) for posts in merged]
+
+
+def _require_labels(tables: Sequence[Table], parts: Sequence[Task], for_training: bool) -> None:
+    """A misspelt label column must not pass for a column of unknown labels."""
+    # A file's last table has its fullest header.
+    for table in {table.file: table for table in tables}.values():
+        for part in parts:
+            missing = [name for name in label_names(part) if not has_label(table, name)]
+            unannotated = part == TASKS["polarmanifest"] and table.language in WITHOUT_MANIFESTATIONS
+            if missing and (len(missing) < len(label_names(part)) or (for_training and not unannotated)):
+                table.require(missing[0], f"Add it, or check {'--task' if part.campaign else '--labels'}.")
+
+
+def _read_extra(source: str, task: Task, columns: Columns) -> Posts:
+    path = locate(source, columns)
+    tables = list(file_tables(files_to_score(path), path, replace(columns, languages=None), label_names(task)))
+    if not tables:
+        raise no_rows(source, Columns())
+    _require_labels(tables, task.parts, for_training=len(task.parts) == 1)
+    parts = []
+    reader = Reader(task, columns, unique_ids=False, checked=task)
+    for table in tables:
+        # scripts/translate.py writes the usual names, whatever the flags say of the main data.
+        flags = {name: getattr(columns, name) for name in ("text_column", "id_column", "language_column")}
+        reader.columns = Columns(**{name: given for name, given in flags.items() if given and table.find(given)})
+        posts = reader.convert(table)
+        origin = table.find("source_id")
+        origins = np.array(given_ids(table, origin), object) if origin else posts.ids
+        parts.append(replace(posts, groups=np.where(origins == "", posts.ids, origins)))
+    return concatenate(parts)
+
+
+def _narrow(posts: Posts, read_as: Task, task: Task) -> Posts:
+    if read_as == task:
+        return posts
+    kept = read_as.columns(task.labels)
+    return replace(posts, gold=posts.gold[:, kept], soft=None if posts.soft is None else posts.soft[:, kept])
+
+
+def _labelled(posts: Posts) -> np.ndarray:
+    return ~np.isnan(posts.gold).all(axis=1)
+
+
+def _usable(posts: Posts, name: str, notes: list[str]) -> Posts:
+    has_text = np.array([bool(text.strip()) for text in posts.texts], bool)
+    labelled = _labelled(posts)
+    for lacking, what in ((~has_text, "text"), (has_text & ~labelled, "known label (a blank cell is unknown)")):
+        if lacking.any():
+            notes.append(f"Left out {lacking.sum():,} {name} rows with no {what}.")
+    return posts if has_text.all() and labelled.all() else posts.take(has_text & labelled)
+
+
+def _fingerprint(splits: Sequence[Posts]) -> str:
+    digest = hashlib.sha256()
+    for posts in splits:
+        for name, column in vars(posts).items():
+            if column is not None:
+                digest.update(f"{name} {len(column)}".encode())
+                # NaN has many bit patterns.
+                is_text = column.dtype == object
+                digest.update("\0".join(column).encode() if is_text else np.nan_to_num(column, nan=-1).tobytes())
+    return digest.hexdigest()
+
+
+def _credit(task: Task, train: Posts) -> str | None:
+    # POLAR's ids show where rows come from, whichever task they are used for.
+    if any(re.fullmatch("[a-z]{3}_[0-9a-f]{32}", name) for name in train.ids[:1000]):
+        return POLAR_CREDIT
+    if task.campaign == "polar":
+        return "Data in POLAR's layout. Any of it that comes from POLAR is under CC BY-NC-SA 4.0."
+    if task.campaign == "detests":
+        return "Data in the layout of DETESTS-Dis (IberLEF 2024). The corpus itself is under its organisers' terms."
+    return None

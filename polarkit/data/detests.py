@@ -1,0 +1,63 @@
+"""The DETESTS-Dis layout: classes from two voted columns, and context and threads from references."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from polarkit.data.labels import Complaint, read_columns
+from polarkit.data.posts import Posts
+from polarkit.data.splits import linked
+from polarkit.data.tables import Table
+
+VOTED_COLUMNS = ("stereotype", "implicit")
+# A row's own comment, the sentence before it, the comment before it, and the thread's first comment.
+REFERENCES = ("comment_id", "level1", "level2", "level3")
+
+
+def read_implicitness(table: Table, complain: Complaint) -> tuple[np.ndarray, np.ndarray | None]:
+    """Implicit, Explicit and NoStereotype, hard and soft, as the organisers derive them."""
+    gold, votes = read_columns(table, VOTED_COLUMNS, complain)
+    stereotype, implicit = gold.T
+    hard = _classes(np.where(implicit == 1, 1, stereotype), implicit)
+    return hard, None if votes is None else _classes(*votes.T)
+
+
+def _classes(stereotype: np.ndarray, implicit: np.ndarray) -> np.ndarray:
+    # Without a stereotype there is nothing to be implicit, so a blank there hides nothing.
+    implicit = np.where(stereotype == 0, 0, implicit)
+    classes = np.stack([stereotype * implicit, stereotype * (1 - implicit), 1 - stereotype], axis=1)
+    return np.where(np.isnan(classes).any(axis=1, keepdims=True), np.nan, classes).astype(np.float32)
+
+
+def has_references(table: Table) -> bool:
+    return all(table.find(name) for name in REFERENCES)
+
+
+def with_context(posts: Posts, tables: Sequence[Table]) -> Posts:
+    """Resolve references among one file's rows, so that training and prediction see the same context."""
+
+    def references(name: str) -> list[str]:
+        cells = (cell.strip() for table in tables for cell in table.cells(table.require(name, "Add it.")))
+        return ["" if cell in ("0", "0.0") else cell for cell in cells]
+
+    comment, sentence_before, comment_before, first_comment = map(references, REFERENCES)
+    sentences = dict(zip(posts.ids, posts.texts, strict=True))
+    pieces = defaultdict(list)
+    for name, text in zip(comment, posts.texts, strict=True):
+        pieces[name].append(text)
+    comments = {name: " ".join(texts) for name, texts in pieces.items() if name}
+    before = [
+        " ".join(filter(None, (sentences.get(sentence), comments.get(name))))
+        for sentence, name in zip(sentence_before, comment_before, strict=True)
+    ]
+    after = [comments.get(name, "") for name in first_comment]
+    # A reference that leads nowhere gives no text, but still shows that two rows share a thread.
+    threads = linked([comment, comment_before, first_comment], [posts.ids, sentence_before])
+    return replace(
+        posts,
+        before=np.array(before, object),
+        after=np.array(after, object),
+        groups=posts.ids[threads] if posts.groups is None else posts.groups,
+    )

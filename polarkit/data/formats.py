@@ -1,0 +1,278 @@
+"""The file formats. Each is read in pieces of bounded size, and no cell's type is guessed."""
+
+import codecs
+import contextlib
+import csv
+import io
+import json
+import sys
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import webencodings
+
+from polarkit.data.flags import Columns
+from polarkit.data.headers import HEAD_ROWS, header_row, known_names
+from polarkit.data.tables import Table, as_text, listing, plain
+from polarkit.errors import UserError
+
+STDIN = Path("-")
+MAX_TEXT_LENGTH = 1_000_000
+MAX_LINE_LENGTH = 100_000_000
+ROWS_PER_CHUNK = 8192
+CHARACTERS_PER_CHUNK = 8_000_000
+DELIMITERS = (",", "\t", ";", "|")
+FORMATS = {
+    **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "workbook"),
+    ".parquet": "parquet",
+    ".txt": "text",
+}
+
+
+def format_of(file: Path) -> str | None:
+    return FORMATS.get(Path(file.name.lower().removesuffix(".gz")).suffix)
+
+
+def read_file(
+    file: Path, columns: Columns, expected: Collection[str], rows_per_chunk: int = ROWS_PER_CHUNK
+) -> Iterator[Table]:
+    """Yield a file's rows in order. `expected` holds the plain names by which its header is recognised."""
+    name = "standard input" if file == STDIN else str(file)
+    kind = columns.input_format or format_of(file) or (None if file.suffix else "text")
+    if kind is None:
+        raise UserError(f"{name} is not in a format that polarkit reads. Save it as one of: {listing(FORMATS)}.")
+    if kind == "parquet":
+        return _parquet(file, rows_per_chunk)
+    if kind == "workbook":
+        return _workbook(file, columns, expected, rows_per_chunk)
+
+    lines = _lines(file, name, columns.encoding)
+    head = list(islice(lines, HEAD_ROWS))
+    if not "".join(head).strip() and kind == "csv":
+        raise UserError(f"{name} is empty. It needs a header row, then a row for each post.")
+    if head and head[0].count("\0") > len(head[0]) / 4:
+        raise UserError(
+            f"{name} is full of NUL bytes. If it is UTF-16 without a byte-order mark, pass --encoding utf-16-le or "
+            "utf-16-be. Otherwise save it as UTF-8."
+        )
+    if kind == "text":
+        kind = _kind_of_text(head, columns, expected)
+    if kind == "csv":
+        return _delimited(name, head, lines, columns, expected, rows_per_chunk)
+    if kind == "jsonl":
+        return _json(name, chain(head, lines), rows_per_chunk)
+    texts = ((number, [line.rstrip("\r\n")]) for number, line in enumerate(chain(head, lines), 1))
+    return _grid(name, "line", [columns.text_column or "text"], texts, rows_per_chunk)
+
+
+def _lines(file: Path, name: str, encoding: str) -> Iterator[str]:
+    try:
+        "".encode(encoding)
+        codec = webencodings.Encoding(encoding, codecs.lookup(encoding))
+    except LookupError:
+        raise UserError(f"--encoding {encoding} is not known. Examples are cp1252, cp1251 and gb18030.") from None
+    opener: Any = pa.input_stream if file.suffix == ".gz" else lambda path: path.open("rb")
+    count, rest = 0, ""
+    with contextlib.nullcontext(sys.stdin.buffer) if file == STDIN else opener(file) as stream:
+        try:
+            for block in webencodings.iter_decode(iter(lambda: stream.read(1 << 20), b""), codec, "strict")[0]:
+                # The last line may go on in the next block, if only with the LF of a CRLF.
+                *whole, rest = io.StringIO(rest + block, newline="").readlines()
+                count += len(whole)
+                if len(rest) > MAX_LINE_LENGTH:
+                    raise UserError(f"{name}, line {count + 1} is over {MAX_LINE_LENGTH:,} characters. Split it.")
+                yield from whole
+        except UnicodeError as error:
+            line = count + 1 + getattr(error, "object", b"")[: getattr(error, "start", 0)].count(b"\n")
+            raise UserError(
+                f"{name}, line {line} is not valid {encoding}. Save the file as UTF-8, or name its code page with "
+                "--encoding, such as --encoding cp1252 for Western European Windows."
+            ) from None
+    if rest:
+        yield rest
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _kind_of_text(head: Sequence[str], columns: Columns, expected: Collection[str]) -> str:
+    """Standard input and .txt files hold a text a line, unless they open with a JSON record or a header."""
+    first = next((line for line in head if line.strip()), "")
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(json.loads(first), dict):
+            return "jsonl"
+    for delimiter in DELIMITERS:
+        cells = _cells(first, delimiter)
+        names_text = plain(columns.text_column or "text") in map(plain, cells)
+        # Prose puts a space after its commas.
+        if len(cells) > 1 and ((names_text and f"{delimiter} " not in first) or known_names(cells, expected) > 1):
+            return "csv"
+    return "lines"
+
+
+def _delimited(
+    name: str, head: list[str], lines: Iterator[str], columns: Columns, expected: Collection[str], rows_per_chunk: int
+) -> Iterator[Table]:
+    def reading(delimiter: str) -> tuple[int, int, int, str]:
+        rows = [_cells(line, delimiter) for line in head]
+        start = header_row(rows, expected)
+        return known_names(rows[start], expected), len(rows[start]), start, delimiter
+
+    _, width, start, delimiter = max(map(reading, DELIMITERS), key=lambda found: found[:2])
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_LENGTH))
+    reader = csv.reader(
+        chain(head[start:], lines),
+        # With one column, a comma can only be part of the text.
+        delimiter=delimiter if width > 1 else "\x1f",
+        quoting=csv.QUOTE_NONE if columns.literal_quotes else csv.QUOTE_MINIMAL,
+        skipinitialspace=head[start].count(f"{delimiter} ") == width - 1 > 0,
+        strict=True,
+    )
+
+    def records() -> Iterator[tuple[int, list[str]]]:
+        line = start + 1
+        try:
+            for row in reader:
+                following = start + reader.line_num + 1
+                # Two stray quotes can swallow whole rows and still parse. The rows' tabs give that away.
+                if delimiter == "\t" and "".join(row).count("\t") == (following - line - 1) * (width - 1) > 0:
+                    raise csv.Error
+                yield line, row
+                line = following
+        except csv.Error as error:
+            if "limit" in str(error):
+                raise UserError(
+                    f"{name}, line {line} has an unclosed quote, or a cell over the limit of {MAX_TEXT_LENGTH:,} "
+                    "characters. Close the quote, or shorten the text."
+                ) from None
+            raise UserError(
+                f'{name}, line {line} has an unclosed quote. Close it, and write a quote inside a quoted cell as "". '
+                "If this file never quotes its cells, pass --literal_quotes."
+            ) from None
+
+    rows = records()
+    return _grid(name, "line", next(rows)[1], rows, rows_per_chunk)
+
+
+def _grid(
+    name: str, unit: str, header: list[str], records: Iterable[tuple[int, list[str]]], rows_per_chunk: int
+) -> Iterator[Table]:
+    header = [cell.strip() for cell in header]
+    while len(header) > 1 and not header[-1] and unit == "line":
+        header.pop()
+    width = len(header)
+    rows: list[list[str]] = []
+    positions: list[int] = []
+    size = 0
+    for position, row in records:
+        content = "".join(row)
+        if not content or content.isspace():
+            continue
+        if len(row) != width:
+            # A short row is refused too: it is what an unquoted line break or a cut-off file leaves behind.
+            if len(row) < width or "".join(row[width:]).strip():
+                raise UserError(
+                    f"{name}, {unit} {position} has {len(row)} cells, but the header has {width}. Give the row a cell "
+                    "for each column, and put quotes round any text that holds the separator or a line break."
+                )
+            row = row[:width]
+        if row == header and width > 1:
+            raise UserError(f"{name}, {unit} {position} repeats the header. Delete that {unit}.")
+        rows.append(row)
+        positions.append(position)
+        size += len(content)
+        if len(rows) == rows_per_chunk or size > CHARACTERS_PER_CHUNK:
+            yield Table(name, header, list(zip(*rows, strict=True)), positions, unit)
+            rows, positions, size = [], [], 0
+    if rows:
+        yield Table(name, header, list(zip(*rows, strict=True)), positions, unit)
+
+
+def _json(name: str, lines: Iterator[str], rows_per_chunk: int) -> Iterator[Table]:
+    def parse(text: str, line: int) -> Any:
+        try:
+            return json.loads(text.rstrip())
+        except (ValueError, RecursionError) as error:
+            raise UserError(
+                f"{name}, line {line + getattr(error, 'lineno', 1) - 1} is not valid JSON "
+                f'({getattr(error, "msg", error)}). Write one object a line, such as {{"text": "..."}}.'
+            ) from None
+
+    numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    first = list(islice(numbered, 1))
+    if first and first[0][1].lstrip().startswith("["):
+        unit = "record"
+        records = ((n, record, 0) for n, record in enumerate(parse(first[0][1] + "".join(lines), first[0][0]), 1))
+    else:
+        unit = "line"
+        records = ((number, parse(line, number), len(line)) for number, line in chain(first, numbered))
+
+    # Records may leave keys out, so the header is every key seen so far.
+    header: dict[str, Any] = {}
+    while True:
+        rows, positions, size = [], [], 0
+        for position, record, length in records:
+            if not isinstance(record, dict):
+                raise UserError(f'{name}, {unit} {position} is not a JSON object. Write it as {{"text": "..."}}.')
+            header.update(record)
+            rows.append(record)
+            positions.append(position)
+            size += length
+            if len(rows) == rows_per_chunk or size > CHARACTERS_PER_CHUNK:
+                break
+        if not rows:
+            return
+        yield Table(name, list(header), [[row.get(key) for row in rows] for key in header], positions, unit)
+
+
+def _parquet(file: Path, rows_per_chunk: int) -> Iterator[Table]:
+    import pyarrow.parquet as pq
+
+    try:
+        # Without a buffer size, a whole row group is read at once.
+        with pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as source:
+            described = json.loads((source.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+            class_names = {}
+            for column, feature in described.get("info", {}).get("features", {}).items():
+                if isinstance(feature, dict) and isinstance(
+                    names := feature.get("feature", feature).get("names"), list
+                ):
+                    class_names[column] = names
+            start = 1
+            for batch in source.iter_batches(rows_per_chunk, use_threads=False):
+                rows = range(start, start + len(batch))
+                yield Table(str(file), batch.schema.names, batch.columns, rows, "row", class_names=class_names)
+                start = rows.stop
+    except pa.ArrowException as error:
+        raise UserError(f"{file} is not a readable Parquet file ({error}). Export it again.") from None
+
+
+def _workbook(file: Path, columns: Columns, expected: Collection[str], rows_per_chunk: int) -> Iterator[Table]:
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    sheets = {}
+    try:
+        with CalamineWorkbook.from_path(file) as book:
+            if columns.sheet and columns.sheet not in book.sheet_names:
+                raise UserError(
+                    f"{file} has no sheet {columns.sheet!r}. Give --sheet one of: {listing(book.sheet_names)}."
+                )
+            for title in [columns.sheet] if columns.sheet else book.sheet_names:
+                cells = book.get_sheet_by_name(title).to_python(skip_empty_area=False)
+                if rows := [[as_text(cell) for cell in row] for row in cells]:
+                    sheets[title] = rows, header_row(rows[:HEAD_ROWS], expected)
+    except CalamineError as error:
+        raise UserError(f"{file} is not a readable workbook ({error}). Save it again, without a password.") from None
+    if not sheets:
+        return iter(())
+    fitting = [title for title, (rows, start) in sheets.items() if known_names(rows[start], expected)] or list(sheets)
+    if len(fitting) > 1:
+        raise UserError(f"{file} has several sheets that could hold the posts: {listing(fitting)}. Pass --sheet.")
+    rows, start = sheets[fitting[0]]
+    return _grid(str(file), "row", rows[start], enumerate(rows[start + 1 :], start + 2), rows_per_chunk)

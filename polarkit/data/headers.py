@@ -1,0 +1,83 @@
+"""Which row is the header, and which columns hold the text, the id and the language."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from polarkit.data.flags import Columns
+from polarkit.data.tables import Table, listing, plain
+from polarkit.errors import UserError
+
+_POSTS = ("text", "tweet", "comment", "message", "post", "sentence", "review", "utterance")
+TEXT_NAMES = (*_POSTS, *(f"{post}_text" for post in _POSTS[1:]), "content", "body", "full_text", "texto", "texte")
+ID_NAMES = ("id", *(f"{post}_id" for post in _POSTS), "example_id", "row_id")
+LANGUAGE_NAMES = ("lang", "language", "lang_code", "language_code", "locale")
+# A header is looked for in this many rows.
+HEAD_ROWS = 30
+
+
+def expected_names(columns: Columns, others: Iterable[str]) -> frozenset[str]:
+    flags = (columns.text_column, columns.id_column, columns.language_column, columns.group_column)
+    return frozenset(map(plain, (*TEXT_NAMES, *ID_NAMES, *LANGUAGE_NAMES, *others, *filter(None, flags))))
+
+
+def known_names(row: Sequence[str], expected: Collection[str]) -> int:
+    return len({name for cell in row if len(cell) < 200 and (name := plain(cell)) in expected})
+
+
+def header_row(rows: Sequence[Sequence[str]], expected: Collection[str]) -> int:
+    """The first row with the most expected names. Whatever lies above it is a title."""
+    filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
+
+    def evidence(row: int) -> int:
+        known = known_names(rows[row], expected)
+        # One name alone may be a value, such as the text "comment", so the rows above must look like a title.
+        under_title = max(filled[:row], default=0) < filled[row] or not filled[row - 1]
+        return known if known > 1 or under_title else 0
+
+    best = max(range(len(rows)), key=evidence)
+    return best if evidence(best) else filled.index(max(filled))
+
+
+@dataclass(frozen=True)
+class Roles:
+    text: str | None
+    id: str | None
+    language: str | None
+    group: str | None
+
+
+def find_roles(table: Table, columns: Columns, labels: Collection[str], need_text: bool, say: Callable) -> Roles:
+    """A flag wins, then the role's plain name. Any other choice is announced, and none is made between rivals."""
+    flagged = (columns.text_column, columns.id_column, columns.language_column, columns.group_column)
+    taken = {plain(name) for name in (*labels, *filter(None, flagged))}
+
+    def choose(role: str, given: str | None, usual: Sequence[str], required: bool = False) -> str | None:
+        if given is not None:
+            if plain(given) in ("", "none") and not required:
+                return None
+            # A prediction table has no text and calls its ids `id`, whatever the flags say of the gold file.
+            if need_text or table.find(given):
+                return table.require(given, f"Check --{role}_column.")
+        found = [column for name in usual if (given or name not in taken) and (column := table.find(name))]
+        if found and plain(found[0]) in (role, usual[0]):
+            return found[0]
+        if len(found) == 1:
+            say(f"taking the {role} from the column {found[0]!r}. Pass --{role}_column to choose another.")
+            return found[0]
+        if required:
+            doubt = f"could have its text in any of: {listing(found)}"
+            lack = f"has no column 'text'. Its columns are: {listing(table.header)}"
+            raise UserError(
+                f"{table.file} {doubt if found else lack}. Name the right one with --text_column"
+                + ("." if found else ", or add a header row if there is none.")
+            )
+        if found:
+            say(f"the {role} could be in any of {listing(found)}, so none is used. Pass --{role}_column to choose.")
+        return None
+
+    return Roles(
+        choose("text", columns.text_column, TEXT_NAMES, need_text),
+        choose("id", columns.id_column, ID_NAMES),
+        choose("language", columns.language_column, LANGUAGE_NAMES),
+        choose("group", columns.group_column, ()),
+    )

@@ -1,0 +1,195 @@
+"""Label cells as people write them: 0/1 or soft columns, annotators' votes, class names and label lists."""
+
+import contextlib
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from polarkit.data.tables import Table, listing, plain
+from polarkit.errors import UserError
+from polarkit.tasks import Task, custom_task
+
+MAX_LABELS = 1000
+_WORDS = {
+    **dict.fromkeys(("true", "t", "yes", "y", "sí", "si", "ja", "oui", "wahr", "vrai", "verdadero"), 1.0),
+    **dict.fromkeys(("false", "f", "no", "n", "nein", "non", "falsch", "faux", "falso"), 0.0),
+    **dict.fromkeys(("", "na", "n/a", "#n/a", "nan", "null"), np.nan),
+}
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?")
+_VOTER = r"(?:annotator|rater|coder|a)_?\d+"
+# What to do with a cell that can't be read. If it returns, the cell is unknown.
+Complaint = Callable[[str], None]
+
+
+def refuse(message: str) -> None:
+    raise UserError(message)
+
+
+def _number(cell: str) -> float | None:
+    word = cell.strip().casefold()
+    return float(word.replace(",", ".")) if _NUMBER.fullmatch(word) else _WORDS.get(word)
+
+
+def _soft(cell: str) -> float:
+    value = _number(cell)
+    if value is None or value < 0 or value > 1:
+        raise ValueError(
+            "is not a label. Write 0 or 1, yes or no, true or false, or a share from 0 to 1, and leave unknown cells "
+            "blank. If this is the one label column and it names classes, pass --label_format classes"
+        )
+    return value
+
+
+def _hard(cell: str) -> float:
+    value = _number(cell)
+    if value is None or not (value in (0, 1) or np.isnan(value)):
+        raise ValueError("is not 0 or 1. Correct it, or leave the cell blank if the label is unknown")
+    return value
+
+
+def _vote(cell: str) -> float:
+    """An annotator who saw a row twice, as in "1, 0", still has one vote."""
+    return float(np.mean([_soft(vote) for vote in cell.split(", ")]))
+
+
+def _items(cell: str) -> list[str] | None:
+    """The labels in `a, b`, `a;b`, `a|b`, or a list as JSON, Python or NumPy prints it. None means unknown."""
+    cell = cell.strip()
+    if not cell:
+        return None
+    if cell[0] + cell[-1] in ("[]", "{}"):
+        cell = cell[1:-1]
+        if quoted := re.findall(r"""(?<![^\s,])(["'])(.*?)\1(?![^\s,])""", cell):
+            return [item.strip() for _, item in quoted if item.strip()]
+    items = [item.strip() for item in re.split("[,;|]", cell) if item.strip()]
+    return [] if [plain(item) for item in items] == ["none"] else items
+
+
+def _class(cell: str) -> list[str] | None:
+    # A spreadsheet or pandas may have turned the class 2 into 2.0.
+    return [re.sub(r"^(-?\d+)[.,]0+$", r"\1", cell.strip())] if cell.strip() else None
+
+
+def _names(table: Table, column: str, cell: str, exclusive: bool) -> list[str] | None:
+    names = _class(cell) if exclusive else _items(cell)
+    if names and (coded := table.class_names.get(column)):
+        # The Hub marks an unlabelled row with -1.
+        known = all(name.isdecimal() and int(name) < len(coded) for name in names)
+        return [coded[int(name)] for name in names] if known else None
+    return names
+
+
+def _decode(table: Table, column: str, parse: Callable[[str], Any], unknown: Any, complain: Complaint) -> np.ndarray:
+    """Parse each distinct cell once: label columns have few."""
+    cells = table.cells(column)
+    codes = {cell: code for code, cell in enumerate(dict.fromkeys(cells))}
+    values, faulted = [], False
+    for cell in codes:
+        try:
+            values.append(parse(cell))
+        except ValueError as fault:
+            if not faulted:
+                complain(f"{table.place(cells.index(cell), column)}: {cell[:40]!r} {fault}.")
+            values.append(unknown)
+            faulted = True
+    return np.array(values, np.float32)[np.fromiter(map(codes.__getitem__, cells), np.intp, len(cells))]
+
+
+def vote_columns(table: Table, label: str) -> list[str]:
+    """Columns such as toxic_a1 or Annotator2_toxic."""
+    name = re.escape(plain(label))
+    pattern = re.compile(f"{_VOTER}[_.]{name}|{name}[_.]{_VOTER}")
+    return [column for column in table.header if pattern.fullmatch(plain(column))]
+
+
+def has_label(table: Table, label: str) -> bool:
+    return bool(table.find(label) or vote_columns(table, label))
+
+
+def read_columns(
+    table: Table, labels: Sequence[str], complain: Complaint, hard: bool = False
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Gold and, where there are votes or shares, soft labels. An absent column is unknown."""
+    stated = np.full((len(table), len(labels)), np.nan, np.float32)
+    voted = stated.copy()
+    has_voters = any(re.search(_VOTER, plain(column)) for column in table.header)
+    for index, label in enumerate(labels):
+        if column := table.find(label):
+            stated[:, index] = _decode(table, column, _hard if hard else _soft, np.nan, complain)
+        if has_voters and (voters := vote_columns(table, label)):
+            votes = np.array([_decode(table, voter, _vote, np.nan, complain) for voter in voters])
+            with np.errstate(invalid="ignore"):
+                voted[:, index] = np.nansum(votes, axis=0) / (~np.isnan(votes)).sum(axis=0)
+    soft = np.where(np.isnan(voted), stated, voted)
+    gold = np.floor(np.where(np.isnan(stated), voted, stated) + 0.5)
+    return gold, None if np.isnan(voted).all() and np.array_equal(gold, soft, equal_nan=True) else soft
+
+
+def read_named(table: Table, column: str, task: Task, complain: Complaint) -> np.ndarray:
+    """Gold from the one column that names a row's class or lists its labels."""
+    index = {plain(label): position for position, label in enumerate(task.labels)}
+    unknown = np.full(len(index), np.nan, np.float32)
+
+    def parse(cell: str) -> np.ndarray:
+        names = _names(table, column, cell, task.kind == "exclusive")
+        if names is None:
+            return unknown
+        row = np.zeros_like(unknown)
+        with contextlib.suppress(KeyError):
+            row[[index[plain(name)] for name in names]] = 1
+            return row
+        raise ValueError(f"is not among the labels, which are: {listing(task.labels)}. Correct it or leave it blank")
+
+    return _decode(table, column, parse, unknown, complain)
+
+
+def infer_task(names: Sequence[str], tables: Sequence[Table], label_format: str | None = None) -> Task:
+    """The task that `--labels` describes. One column may hold a binary label, class names or label lists."""
+    _check_count(len(names), "--labels names")
+    if len(names) > 1:
+        if label_format:
+            raise UserError("--label_format describes a single column. Give --labels one name, or drop the flag.")
+        return custom_task(tuple(names))
+    holders = [(table, column) for table in tables if (column := table.find(names[0]))]
+    cells: Counter[str] = Counter()
+    for table, column in holders:
+        cells.update(table.cells(column))
+    cells = Counter({cell: count for cell, count in cells.items() if cell.strip()})
+    if label_format is None:
+        numbers = [cell for cell in cells if _number(cell) is not None]
+        coded = any(column in table.class_names for table, column in holders)
+        # A few words among numbers are slips to report, not classes.
+        if not coded and (2 * len(numbers) > len(cells) or 2 * sum(cells[n] for n in numbers) >= cells.total()):
+            return custom_task(tuple(names))
+    exclusive = label_format == "classes" if label_format else not _are_lists(cells)
+
+    spellings: Counter[str] = Counter()
+    for table, column in holders:
+        for cell, count in Counter(table.cells(column)).items():
+            spellings.update(dict.fromkeys(_names(table, column, cell, exclusive) or (), count))
+        _check_count(len(set(map(plain, spellings))), f"{table.file}, column {column!r} holds")
+    # "Spam" and "spam" are one class, under the commoner spelling.
+    labels = {plain(name): name for name in sorted(spellings, key=lambda name: (spellings[name], name))}
+    if len(labels) < (2 if exclusive else 1):
+        raise UserError(
+            f"{tables[0].file}, column {names[0]!r} has no two classes to tell apart "
+            f"({listing(labels.values()) or 'it names none'}). Label the other rows too: a blank cell means unknown."
+        )
+    return custom_task(tuple(labels[key] for key in sorted(labels)), exclusive, names[0])
+
+
+def _are_lists(cells: Counter[str]) -> bool:
+    """A comma may be part of a class name, as in "Health, safety". In lists, the pieces recur in other company."""
+    if any(cell.lstrip().startswith("[") for cell in cells):
+        return True
+    combinations = {frozenset(map(plain, _items(cell) or ())) for cell in cells}
+    pieces = Counter(piece for combination in combinations for piece in combination)
+    return any(len(combination) > 1 and pieces[piece] > 1 for combination in combinations for piece in combination)
+
+
+def _check_count(count: int, subject: str) -> None:
+    if count > MAX_LABELS:
+        raise UserError(f"{subject} more than the limit of {MAX_LABELS:,} labels. Check --labels, or merge rare ones.")

@@ -1,0 +1,114 @@
+"""Which files of a source hold which split."""
+
+import logging
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from polarkit.data.flags import Columns
+from polarkit.data.formats import STDIN, format_of
+from polarkit.data.tables import listing
+from polarkit.errors import UserError
+
+log = logging.getLogger(__name__)
+
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "development", "eval"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+# A whole word, so that "EMNLPtrain" and "test-00001" count, but "protest" and "value" don't.
+_SPLIT_WORD = re.compile(
+    "|".join(f"(?<![a-z]){n}(?![a-z])|{n.title()}(?![a-z])|(?<![A-Z]){n.upper()}(?![A-Z])" for n in SPLIT_NAMES)
+)
+_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+
+
+def locate(source: str, columns: Columns) -> Path:
+    """The local file or folder for a path, `-` or a Hub dataset's id."""
+    path = Path(source).expanduser()
+    if path == STDIN:
+        return path
+    if not path.exists():
+        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+(@\S+)?", str(source)) or format_of(path) or path.parent.is_dir():
+            raise UserError(f"{source} does not exist. Give a file, a folder, or a Hub dataset as USER/NAME.")
+        from polarkit.hub import dataset_folder
+
+        path = dataset_folder(str(source))
+    if columns.dataset_config_name and path.is_dir():
+        for subset in (path / columns.dataset_config_name, path / "data" / columns.dataset_config_name):
+            if subset.is_dir():
+                return subset
+        raise UserError(f"{source} has no subfolder {columns.dataset_config_name!r}. Check --dataset_config_name.")
+    return path
+
+
+def subtask_folders(path: Path) -> dict[int, Path]:
+    """The competition's layout has a folder for each subtask, with the same posts and that subtask's labels."""
+    return {
+        n: folder for n in (1, 2, 3) for name in ("subtask", "subtask_") if (folder := path / f"{name}{n}").is_dir()
+    }
+
+
+def _entries(folder: Path) -> list[Path]:
+    # Editors, Excel and macOS leave hidden companions beside a file.
+    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "~$", "__MACOSX")))
+
+
+def _data_files(folder: Path) -> list[Path]:
+    files = [file for file in _entries(folder) if file.is_file() and format_of(file) and file.name not in _METADATA]
+    # Beside tables, a .txt file is a licence or a note.
+    return [file for file in files if format_of(file) != "text"] or [
+        file for file in files if not file.name.upper().startswith(("LICEN", "README"))
+    ]
+
+
+def split_files(path: Path) -> dict[str | None, list[Path]]:
+    """The files of each split. Files that name no split come under None, and only if there are no splits."""
+    if not path.is_dir():
+        return {None: [path]}
+    files = _data_files(path)
+    folders = [entry for entry in _entries(path) if entry.is_dir()]
+    named: dict[str, list[Path]] = defaultdict(list)
+    for entry in folders:
+        if entry.name.lower() in SPLIT_NAMES and _data_files(entry):
+            named[SPLIT_NAMES[entry.name.lower()]].append(entry)
+    # Inside a split's own folder, every file belongs to that split.
+    for entry in [] if path.name.lower() in SPLIT_NAMES else files:
+        if words := _SPLIT_WORD.findall(entry.name.split(".")[0]):
+            named[SPLIT_NAMES[words[-1].lower()]].append(entry)
+
+    splits: dict[str | None, list[Path]] = {}
+    for split, entries in named.items():
+        # test.csv is the split, and test_predictions.csv beside it is not.
+        exact = [entry for entry in entries if entry.name.split(".")[0].lower() in SPLIT_NAMES]
+        if len(exact) > 1:
+            raise UserError(f"{path} has its {split} split twice: {listing(e.name for e in exact)}. Move one away.")
+        splits[split] = _data_files(exact[0]) if exact and exact[0].is_dir() else exact or entries
+    if splits:
+        if unused := [file.name for file in files if not any(file in used for used in splits.values())]:
+            log.warning("note: not reading %s in %s, which belongs to no split.", listing(unused), path)
+        return splits
+    if files:
+        return {None: files}
+    # A Hub dataset keeps its files in data/ or in a folder for each configuration, and an archive in one top folder.
+    inner = [folder for folder in folders if any(format_of(file) for file in folder.rglob("*"))]
+    if len(inner) == 1:
+        return split_files(inner[0])
+    if inner:
+        raise UserError(
+            f"{path} holds several sets of data: {listing(folder.name for folder in inner)}. "
+            "Give the path of one, or name it with --dataset_config_name."
+        )
+    raise UserError(f"{path} holds no CSV, TSV, JSON Lines, Parquet or xlsx file. Check the path.")
+
+
+def files_to_score(path: Path) -> list[Path]:
+    """One split's files. Given all the splits, that is test."""
+    splits = split_files(path)
+    if len(splits) == 1:
+        return next(iter(splits.values()))
+    if "test" not in splits:
+        raise UserError(f"{path} holds several splits, and none is test. Give the file or folder of one.")
+    log.warning("note: %s holds several splits. Reading test.", path)
+    return splits["test"]

@@ -1,0 +1,278 @@
+"""The one reader behind training, prediction and scoring: from a file, a folder or a Hub dataset to posts."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, groupby
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from polarkit.data import detests
+from polarkit.data.flags import Columns
+from polarkit.data.formats import MAX_TEXT_LENGTH, ROWS_PER_CHUNK, read_file
+from polarkit.data.headers import expected_names, find_roles
+from polarkit.data.ids import Occurrences, digests, given_ids, hash_ids
+from polarkit.data.labels import Complaint, read_columns, read_named, refuse
+from polarkit.data.languages import language_of, normalise
+from polarkit.data.layouts import files_to_score, locate, subtask_folders
+from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, concatenate
+from polarkit.data.tables import Table, as_text, listing
+from polarkit.errors import UserError
+from polarkit.tasks import Task
+
+log = logging.getLogger(__name__)
+
+
+def label_names(task: Task | None) -> tuple[str, ...]:
+    """The columns that hold a task's gold in a labelled file."""
+    if task is None:
+        return ()
+    if task.column:
+        return (task.column,)
+    return detests.VOTED_COLUMNS if task.metric == "icm" else task.labels
+
+
+def file_tables(
+    files: Sequence[Path], origin: Path, columns: Columns, names: Iterable[str], rows_per_chunk: int = ROWS_PER_CHUNK
+) -> Iterator[Table]:
+    expected = expected_names(columns, names)
+    wanted = {normalise(code) for code in columns.languages or ()}
+    for file in files:
+        language = language_of(file, in_folder=file != origin)
+        if not wanted or language in (*wanted, UNKNOWN_LANGUAGE) or file == origin:
+            for table in read_file(file, columns, expected, rows_per_chunk):
+                yield replace(table, language=language)
+
+
+def read_tables(source: str, columns: Columns, names: Iterable[str] = ()) -> Iterator[Table]:
+    """The raw cells of a file or of one split's folder, in pieces. `names` helps to find a header under a title."""
+    path = locate(source, columns)
+    return file_tables(files_to_score(path), path, columns, names)
+
+
+class Reader:
+    """Turns the tables of one split into posts, and remembers their ids from one table to the next."""
+
+    def __init__(
+        self,
+        task: Task | None,
+        columns: Columns,
+        *,
+        need_text: bool = True,
+        unique_ids: bool = True,
+        checked: Task | None = None,
+        prefix: str = "",
+        said: set[str] | None = None,
+    ) -> None:
+        """A cell that is no label is refused in the columns of `checked`. In others it is unknown, with a note."""
+        self.task, self.columns, self.checked, self.prefix = task, columns, checked, prefix
+        self.need_text, self.unique_ids = need_text, unique_ids
+        self.said = set() if said is None else said
+        self.seen_texts, self.seen_ids = Occurrences(), Occurrences()
+
+    def say(self, message: str, topic: str | None = None) -> None:
+        if (topic or message) not in self.said:
+            self.said.add(topic or message)
+            log.warning("note: %s", message)
+
+    def convert(self, table: Table) -> Posts:
+        roles = find_roles(table, self.columns, label_names(self.task), self.need_text, self.say)
+        texts = [""] * len(table)
+        if roles.text:
+            texts = _checked_texts(table.cells(roles.text), lambda row: table.place(row, roles.text))
+        langs = [table.language] * len(table)
+        if roles.language:
+            cells = table.cells(roles.language)
+            codes = {cell: normalise(cell) if cell.strip() else table.language for cell in set(cells)}
+            langs = [codes[cell] for cell in cells]
+        groups = np.array([cell.strip() for cell in table.cells(roles.group)], object) if roles.group else None
+        ids = self._ids(table, roles.id, texts if roles.text else None)
+        return Posts(
+            np.array(ids, object), np.array(langs, object), np.array(texts, object), *self._gold(table), groups
+        )
+
+    def whole(self, tables: Iterable[Table]) -> list[Posts]:
+        """Each file's posts, with their context where the file has references."""
+        files = []
+        for _, group in groupby(tables, lambda table: table.file):
+            pieces = list(group)
+            posts = concatenate([self.convert(table) for table in pieces])
+            if self.need_text and detests.has_references(pieces[0]):
+                posts = detests.with_context(posts, pieces)
+            files.append(posts)
+        return files
+
+    def _ids(self, table: Table, column: str | None, texts: list[str] | None) -> list[str]:
+        ids = given_ids(table, column) if column else [""] * len(table)
+        if blank := [row for row, given in enumerate(ids) if not given]:
+            if texts is None:
+                table.require("id", "Add it, or name it with --id_column.")
+                raise UserError(f"{table.place(blank[0], column)}: the id is blank. Fill it in.")
+            for row, made in zip(blank, hash_ids([texts[row] for row in blank], self.seen_texts), strict=True):
+                ids[row] = made
+        if column and len(repeats := np.flatnonzero(self.seen_ids.earlier(digests(ids)))):
+            fault = f"{table.place(repeats[0], column)}: duplicate id {ids[repeats[0]][:60]!r}."
+            if self.unique_ids:
+                raise UserError(f"{fault} Give each row its own id, or pass --id_column none to have ids made.")
+            self.say(f"{fault} Every row is kept, but such ids can't be joined on.", "duplicate ids")
+        return ids
+
+    def _gold(self, table: Table) -> tuple[np.ndarray, np.ndarray | None]:
+        if self.task is None:
+            return np.empty((len(table), 0), np.float32), None
+        parts = [self._part(table, part) for part in self.task.parts]
+        gold = np.hstack([hard for hard, _ in parts])
+        if all(soft is None for _, soft in parts):
+            return gold, None
+        return gold, np.hstack([hard if soft is None else soft for hard, soft in parts])
+
+    def _part(self, table: Table, task: Task) -> tuple[np.ndarray, np.ndarray | None]:
+        def overlook(message: str) -> None:
+            self.say(f"{message.split('. ')[0]}. Such cells count as unknown.", "unreadable labels")
+
+        complain: Complaint = refuse if self.checked and task in self.checked.parts else overlook
+        if not self.prefix:
+            if task.column and (column := table.find(task.column)):
+                return read_named(table, column, task, complain), None
+            # A prediction table has a column for each class, and the corpus has none for NoStereotype.
+            if task.metric == "icm" and not table.find(task.labels[-1]):
+                return detests.read_implicitness(table, complain)
+        hard = task.campaign == "polar" and self.need_text
+        gold, soft = read_columns(table, [self.prefix + label for label in task.labels], complain, hard)
+        if task.kind == "exclusive" and soft is not None:
+            gold = np.where(np.isnan(soft), soft, task.decide(soft))
+        return gold, soft
+
+
+def _checked_texts(texts: Sequence[str], place: Callable[[int], str]) -> list[str]:
+    if max(map(len, texts), default=0) > MAX_TEXT_LENGTH:
+        row = next(row for row, text in enumerate(texts) if len(text) > MAX_TEXT_LENGTH)
+        raise UserError(f"{place(row)}: the text is over the limit of {MAX_TEXT_LENGTH:,} characters. Shorten it.")
+    # A file that has been through Windows gives the same texts, and so the same hash ids.
+    return [text.replace("\r\n", "\n") for text in texts]
+
+
+def in_languages(posts: Posts, columns: Columns) -> np.ndarray | slice:
+    if not columns.languages:
+        return slice(None)
+    wanted = {normalise(code) for code in columns.languages}
+    return np.flatnonzero([lang in wanted for lang in posts.langs])
+
+
+def no_rows(source: object, columns: Columns) -> UserError:
+    if columns.languages:
+        return UserError(
+            f"{source} has no rows in {listing(columns.languages)}. Check --languages, and name the column that holds "
+            "the language with --language_column."
+        )
+    return UserError(f"{source} has no rows. It needs a header row, then a row for each post.")
+
+
+def merge_subtasks(layers: Sequence[Posts], source: object) -> Posts:
+    """Join the competition's subtask folders on id. Each brings its own labels."""
+    if len(layers) == 1:
+        return layers[0]
+    rows = concatenate(layers)
+    first: dict[str, int] = {}
+    owner = np.array([first.setdefault(name, row) for row, name in enumerate(rows.ids)])
+    if len(clashes := np.flatnonzero(rows.texts != rows.texts[owner])):
+        raise UserError(
+            f"{source}: the id {rows.ids[clashes[0]]!r} has different texts in different subtasks. "
+            "Use files from one release, or give the path of one subtask's folder."
+        )
+    np.fmax.at(rows.gold, owner, rows.gold.copy())
+    return rows.take(np.unique(owner))
+
+
+def _layers(path: Path, task: Task | None) -> list[Path]:
+    folders = subtask_folders(path)
+    wanted = [folders[p.number] for p in task.parts if p.number in folders and p.campaign == "polar"] if task else []
+    return wanted or list(folders.values())[:1] or [path]
+
+
+def read_posts(source: str, task: Task | None, columns: Columns, *, need_text: bool = True, prefix: str = "") -> Posts:
+    """A file or one split's folder. Gold is NaN where its columns are absent.
+
+    For a prediction table pass `need_text=False`: its 0/1 columns come back as `gold`, and with `prefix="prob_"` its
+    probabilities come back as `column("soft")`.
+    """
+    layers, said = [], set[str]()
+    for path in _layers(locate(source, columns), task):
+        reader = Reader(task, columns, need_text=need_text, checked=task, prefix=prefix, said=said)
+        if files := reader.whole(file_tables(files_to_score(path), path, columns, label_names(task))):
+            layers.append(concatenate(files))
+    if layers:
+        posts = merge_subtasks(layers, source)
+        # A prediction table names no languages, so there the gold file decides which rows count.
+        if need_text or (posts.langs != UNKNOWN_LANGUAGE).any():
+            posts = posts.take(in_languages(posts, columns))
+        if len(posts):
+            return posts
+    raise no_rows(source, columns)
+
+
+def stream_posts(
+    source: str,
+    task: Task,
+    columns: Columns,
+    keep: Sequence[str] = (),
+    *,
+    context: bool = False,
+    rows_per_chunk: int = ROWS_PER_CHUNK,
+    unique_ids: bool = False,
+) -> Iterator[tuple[Posts, pa.Table | None]]:
+    """Every row in order, a chunk at a time, with the columns to keep. A submission needs `unique_ids`.
+
+    Gold is a bonus here, so a cell that is no label doesn't stop the prediction.
+    """
+    path, *others = _layers(locate(source, columns), task)
+    if others:
+        if keep:
+            raise UserError(f"--keep_columns needs one set of files. Give one subtask's folder, such as {path}.")
+        yield read_posts(source, task, columns), None
+        return
+    reader = Reader(task, columns, unique_ids=unique_ids)
+    tables = file_tables(files_to_score(path), path, columns, (*label_names(task), *keep), rows_per_chunk)
+    count = 0
+    for table, posts in _converted(reader, tables, context):
+        kept = {name: table.typed(table.require(name, "Check --keep_columns.")) for name in keep}
+        rows = in_languages(posts, columns)
+        if len(posts := posts.take(rows)):
+            count += len(posts)
+            yield posts, pa.table(kept).take(np.arange(len(table))[rows]) if kept else None
+    if not count:
+        raise no_rows(source, columns)
+
+
+def _converted(reader: Reader, tables: Iterator[Table], context: bool) -> Iterator[tuple[Table, Posts]]:
+    for file, group in groupby(tables, lambda table: table.file):
+        first = next(group)
+        pieces = chain([first], group)
+        if context and detests.has_references(first):
+            # A reference may point anywhere in its file, so this is the one case that holds a file in memory.
+            held = list(pieces)
+            posts, start = reader.whole(held)[0], 0
+            for table in held:
+                yield table, posts.take(slice(start, start + len(table)))
+                start += len(table)
+        else:
+            if context:
+                reader.say(f"{file} lacks the columns {listing(detests.REFERENCES)}, so it has no context.", "context")
+            yield from ((table, reader.convert(table)) for table in pieces)
+
+
+def posts_from_texts(texts: Iterable[str], task: Task, langs: str | Iterable[str | None] | None = None) -> Posts:
+    """`langs` is one language for all the texts, or one for each."""
+    listed = [as_text(text) for text in ([texts] if isinstance(texts, str) else texts)]
+    listed = _checked_texts(listed, lambda row: f"Text {row + 1}")
+    codes = [langs] * len(listed) if langs is None or isinstance(langs, str) else list(langs)
+    if len(codes) != len(listed):
+        raise UserError(f"There are {len(listed)} texts but {len(codes)} languages. Give one, or one for each text.")
+    return Posts(
+        np.array(hash_ids(listed, Occurrences()), object),
+        np.array([normalise(as_text(code)) for code in codes], object),
+        np.array(listed, object),
+        np.full((len(listed), len(task.labels)), np.nan, np.float32),
+    )

@@ -1,0 +1,93 @@
+"""Some rows of one file, whatever its format, with what a message needs to point at a cell."""
+
+import datetime
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from polarkit.data.posts import UNKNOWN_LANGUAGE
+from polarkit.errors import UserError
+
+
+def plain(name: str) -> str:
+    """A name without the differences that people don't mean: case, outer spaces, and the choice of separator."""
+    return re.sub(r"[\s_/-]+", "_", name.strip(" \t\r\n\xa0\ufeff\u200b").casefold())
+
+
+def listing(names: Iterable[str], most: int = 12) -> str:
+    shown = [name if len(name) <= 40 else name[:37] + "..." for name in names if name]
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
+
+
+def as_text(value: Any) -> str:
+    """A typed cell as it would stand in a CSV file."""
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if isinstance(value, str):
+        # JSON can hold half of an emoji, which neither tokenizers nor Arrow accept.
+        return value if value.isascii() else value.encode(errors="replace").decode()
+    if value is None or value != value:
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        # Spreadsheets keep 15 digits. A longer number is shown as the rounded value that it is.
+        return str(int(value)) if abs(value) < 1e15 else f"{value:.14E}"
+    if isinstance(value, list | dict):
+        return as_text(json.dumps(value, ensure_ascii=False, default=str))
+    return value.isoformat() if isinstance(value, datetime.date) else str(value)
+
+
+@dataclass(frozen=True)
+class Table:
+    file: str
+    header: Sequence[str]
+    # Tuples of strings, lists of JSON values, or Arrow arrays. Only the columns in use are ever converted.
+    values: Sequence[Any]
+    # Where each row starts, as an editor or a spreadsheet counts.
+    positions: Sequence[int]
+    unit: str = "line"
+    # The language that the file's name states.
+    language: str = UNKNOWN_LANGUAGE
+    # What the integers in a Hub dataset's ClassLabel columns stand for.
+    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def find(self, name: str) -> str | None:
+        """The header's spelling of a name."""
+        wanted = plain(name)
+        matches = [cell for cell in self.header if cell == name] or [c for c in self.header if plain(c) == wanted]
+        if len(matches) > 1:
+            raise UserError(f"{self.file} has {len(matches)} columns named {name!r}. Rename all but one.")
+        return matches[0] if matches else None
+
+    def require(self, name: str, remedy: str) -> str:
+        column = self.find(name)
+        if column is None:
+            raise UserError(f"{self.file} has no column {name!r}. Its columns are: {listing(self.header)}. {remedy}")
+        return column
+
+    def cells(self, column: str) -> Sequence[str]:
+        values = self.values[self.header.index(column)]
+        if isinstance(values, tuple):
+            return values
+        return [as_text(value) for value in (values if isinstance(values, list) else values.to_pylist())]
+
+    def typed(self, column: str) -> pa.Array:
+        """A column to carry through, in its own type where the format has types and the values agree on one."""
+        values = self.values[self.header.index(column)]
+        if isinstance(values, pa.Array):
+            return values
+        if {type(value) for value in values} - {type(None)} in ({bool}, {int}, {float}, {int, float}, {list}):
+            try:
+                return pa.array(values)
+            except (pa.ArrowException, OverflowError, UnicodeError):
+                pass
+        return pa.array(self.cells(column), pa.string(), mask=pa.array([v is None for v in values], pa.bool_()))
+
+    def place(self, row: int, column: str | None = None) -> str:
+        return f"{self.file}, {self.unit} {self.positions[row]}" + (f", column {column!r}" if column else "")

@@ -1,0 +1,108 @@
+"""Tables on their way out: whole or not at all, never over an input, and safe to open in a spreadsheet."""
+
+import contextlib
+import csv
+import io
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from polarkit.data.ids import FORMULA_START
+from polarkit.data.tables import as_text
+from polarkit.errors import UserError
+from polarkit.folders import atomic_file
+
+EXTENSIONS = (".csv", ".tsv", ".jsonl", ".parquet")
+
+
+def check_not_input(path: Path, inputs: Iterable[str | Path]) -> None:
+    """Refuse an output that is an input, under any name, or one of the files in an input folder."""
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Give --output the name of a file.")
+    for source in (Path(source).expanduser() for source in inputs) if path.exists() else ():
+        if any(file.exists() and path.samefile(file) for file in (source.rglob("*") if source.is_dir() else [source])):
+            raise UserError(f"Writing {path} would replace the input {source}. Choose another --output.")
+
+
+@contextlib.contextmanager
+def table_writer(path: Path | None, inputs: Iterable[str | Path] = ()) -> Iterator[Callable[[pa.Table], None]]:
+    """Yield a function that appends a table. The format follows the extension, and None is CSV on standard output."""
+    extension = path.suffix.lower() if path else ".csv"
+    if extension not in EXTENSIONS:
+        raise UserError(
+            f"{path} has no extension that polarkit writes. End --output in one of: {', '.join(EXTENSIONS)}."
+        )
+    with contextlib.ExitStack() as stack:
+        if path:
+            check_not_input(path, inputs)
+            sink = stack.enter_context(stack.enter_context(atomic_file(path)).open("wb"))
+        parquet: pq.ParquetWriter | None = None
+        started = False
+
+        def write(table: pa.Table) -> None:
+            nonlocal parquet, started
+            if twice := [name for name in table.column_names if table.column_names.count(name) > 1]:
+                raise UserError(f"The output would have two columns named {twice[0]!r}. Take it out of --keep_columns.")
+            if extension == ".parquet":
+                parquet = parquet or stack.enter_context(pq.ParquetWriter(sink, table.schema))
+                parquet.write_table(_conformed(table, parquet.schema))
+            elif extension == ".jsonl":
+                sink.write(_json_lines(table))
+            elif path:
+                sink.write(_delimited(table, "\t" if extension == ".tsv" else ",", not started))
+            else:
+                sys.stdout.write(_delimited(table, ",", not started).decode())
+            started = True
+
+        yield write
+
+
+def _conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    try:
+        return table.cast(schema)
+    except pa.ArrowException as error:
+        raise UserError(f"A kept column changes its type midway ({error}). Write .jsonl or .csv instead.") from None
+
+
+def _json_lines(table: pa.Table) -> bytes:
+    columns = {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_floating(column.type):
+            # Going through text turns 0.30000001192 back into 0.3. JSON has no NaN.
+            column = column.cast(pa.string()).cast(pa.float64())
+            column = pc.if_else(pc.is_finite(column), column, None)
+        columns[name] = column
+    encode = json.JSONEncoder(ensure_ascii=False, default=as_text).encode
+    lines = "".join([encode(row) + "\n" for row in pa.table(columns).to_pylist()])
+    # Some readers take these for line ends.
+    return lines.replace("\u2028", r"\u2028").replace("\u2029", r"\u2029").replace("\x85", r"\u0085").encode()
+
+
+def _inert(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """Put an apostrophe before whatever a spreadsheet would run. A negative number is not a formula."""
+    if pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or pa.types.is_boolean(column.type):
+        return column
+    if not pa.types.is_string(column.type):
+        column = pa.array([as_text(value) for value in column.to_pylist()], pa.string())
+    runs = pc.and_not(
+        pc.match_substring_regex(column, rf"^([\t\r]|\s*{FORMULA_START})"),
+        pc.match_substring_regex(column, r"^-\d+([.,]\d+)?([eE][+-]?\d+)?$"),
+    )
+    return pc.if_else(runs, pc.binary_join_element_wise("'", column, ""), column)
+
+
+def _delimited(table: pa.Table, delimiter: str, with_header: bool) -> bytes:
+    header, body = io.StringIO(), io.BytesIO()
+    if with_header:
+        # Arrow would quote every name, which trips the shell tools that people check a header with.
+        names = _inert(pa.array(table.column_names)).to_pylist()
+        csv.writer(header, delimiter=delimiter, lineterminator="\n").writerow(names)
+    options = pyarrow.csv.WriteOptions(include_header=False, delimiter=delimiter)
+    pyarrow.csv.write_csv(pa.table([_inert(column) for column in table.columns], table.column_names), body, options)
+    return header.getvalue().encode() + body.getvalue()
