@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from polarkit.data.languages import WITHOUT_MANIFESTATIONS
 from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.errors import UserError
 from polarkit.folders import atomic_file
@@ -18,8 +19,6 @@ from polarkit.probabilities import Probabilities
 from polarkit.tasks import Task
 
 TEST_CASE = "DETESTS-Dis"
-# By subtask number, the POLAR languages that it does not have.
-ABSENT_LANGUAGES: dict[int | None, tuple[str, ...]] = {3: ("ita", "mya", "pol", "rus")}
 # What may become part of a file's name inside a zip.
 PLAIN_NAME = re.compile(r"\w[\w .-]*")
 
@@ -84,7 +83,7 @@ def _polar_files(task: Task, part: Task, split: Probabilities) -> dict[str, str]
                 f"A POLAR submission has a file for each language, and id {split.ids[rows[0]]!r} has none. "
                 "Name each input file after its language, such as eng.csv, or pass --language_column."
             )
-        if lang in ABSENT_LANGUAGES.get(part.number, ()) and np.isnan(split.gold[np.ix_(rows, columns)]).all():
+        if part.number == 3 and lang in WITHOUT_MANIFESTATIONS and np.isnan(split.gold[rows][:, columns]).all():
             continue
         text = io.StringIO()
         cells = zip(split.ids[rows], *decisions[rows].T.tolist(), strict=True)

@@ -1,0 +1,48 @@
+"""Score predictions as the organisers do.
+
+python scripts/score.py --task polartype --gold data/test --pred submission.zip
+python scripts/score.py --labels toxic,spam --gold posts.csv --pred scored.csv --json
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from polarkit.data.flags import Columns, add_column_flags, names
+from polarkit.errors import without_traceback
+from polarkit.tasks import TASKS
+
+
+def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    labels = parser.add_mutually_exclusive_group(required=True)
+    labels.add_argument("--task", choices=TASKS, help="a shared task; polar scores its three subtasks")
+    labels.add_argument("--labels", type=names, help="your own label columns, as given to train.py")
+    add = parser.add_argument
+    add("--label_format", choices=("classes", "lists"), help="as given to train.py, if it was")
+    add("--gold", required=True, help="one split's folder or file, or the DETESTS-Dis organisers' JSON")
+    add("--pred", required=True, type=Path, help="a submission's zip, folder or JSON file, or a prediction table")
+    add("--json", action="store_true", help='print {"score": x, "by_language": {...}} instead of a table')
+    add_column_flags(parser)
+    return parser.parse_args(argv)
+
+
+@without_traceback
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_args(argv)
+    from polarkit.grading import grade, own_task
+    from polarkit.metrics import summary
+    from polarkit.reports.terminal import score_table
+
+    columns = Columns.from_args(args)
+    task = TASKS.get(args.task) or own_task(args.labels, args.label_format, args.gold, args.pred, columns)
+    scores = grade(task, args.gold, args.pred, columns)
+    print(json.dumps(summary(task, scores)) if args.json else score_table({"": scores}))
+
+
+if __name__ == "__main__":
+    main()
