@@ -18,17 +18,22 @@ from polarkit.combining.rules import Method, Settings
 from polarkit.combining.screening import screen
 from polarkit.combining.selection import METHODS, Outcome, fit_ensemble
 from polarkit.combining.thresholds import Floors
+from polarkit.data.flags import Columns, add_column_flags
+from polarkit.data.layouts import locate, split_files, subtask_folders
+from polarkit.data.posts import Posts, concatenate
+from polarkit.data.sources import Reader, file_tables, label_names
 from polarkit.errors import UserError, without_traceback
 from polarkit.folders import OutputFolder, read_json, write_json
-from polarkit.metrics import score_splits
-from polarkit.probabilities import write_probabilities
+from polarkit.metrics import score_split, score_splits
+from polarkit.probabilities import Probabilities, write_probabilities
 from polarkit.publishing import add_hub_flags, check_push, push
 from polarkit.reports.cards import write_ensemble_card
 from polarkit.reports.mistakes import write_mistakes
 from polarkit.reports.page import write_report
 from polarkit.reports.terminal import comparison_table
-from polarkit.tasks import TASKS
+from polarkit.tasks import TASKS, Task
 
+ERRORS_PAGE = "errors.html"
 FITTING_FLAGS = ("task", "method", "weights", "thresholds", "min_precision", "min_recall", "trust_all_labels")
 
 
@@ -70,6 +75,10 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     flag("--min_recall", type=share, metavar="X", help="lower thresholds until this share of positives is found")
     flag("--trust_all_labels", action="store_true", help="also fit on POLAR's all-zero Italian cells, as YEZE did")
     add_hub_flags(parser)
+
+    flag = parser.add_argument_group("the local page of errors").add_argument
+    flag("--data", help=f"the members' data; {ERRORS_PAGE} then lists the most confident errors with their text")
+    add_column_flags(parser)
     return parser.parse_intermixed_args(argv)
 
 
@@ -117,6 +126,27 @@ def fit(args: argparse.Namespace) -> tuple[list[Member], Outcome]:
     return members, replace(outcome, notes=[*left_out, *outcome.notes, *unused, *caveats(settings, outcome.splits)])
 
 
+def rows_with_text(
+    args: argparse.Namespace, task: Task, splits: dict[str, Probabilities]
+) -> tuple[Probabilities, Posts]:
+    """The rows for the page of errors, which are test rows if those have gold, and the posts that they came from."""
+    name = "test" if "test" in splits and score_split(task, splits["test"]) else "validation"
+    columns = Columns.from_args(args)
+    path = locate(args.data, columns)
+    path = next(iter(subtask_folders(path).values()), path)
+    files = split_files(path)
+    wanted = set(splits[name].ids)
+    # A split may have been cut from the training file, and an id may occur in more than one split.
+    for split in sorted(files, key=lambda split: split != name):
+        read = Reader(None, columns).whole(file_tables(files[split], path, columns, label_names(task)))
+        if read and wanted.issubset((posts := concatenate(read)).ids):
+            return splits[name], posts
+    raise UserError(
+        f"{args.data} does not hold all the members' {name} ids, which look like {splits[name].ids[0]!r}. "
+        "Pass the --data and column flags that the members were trained with."
+    )
+
+
 def save(args: argparse.Namespace, out: OutputFolder, members: list[Member], outcome: Outcome) -> None:
     task = outcome.rule.task
     pins = [{"name": member.name, "labels": member.labels, **pin(member, out.path)} for member in members]
@@ -156,7 +186,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     check_push(args, out.path)
 
     members, outcome = fit(args)
+    mistakes = rows_with_text(args, outcome.rule.task, outcome.splits) if args.data else None
     save(args, out, members, outcome)
+    # This page holds text, so it is written after the record, whose list of files is all that a push uploads.
+    if mistakes:
+        write_mistakes(out.path / ERRORS_PAGE, outcome.rule.task, *mistakes)
+    else:
+        (out.path / ERRORS_PAGE).unlink(missing_ok=True)
 
     compared = {**outcome.candidates, "this ensemble": outcome.splits}
     shown = {name: {split: own[split] for split in own if split != "train"} for name, own in compared.items()}

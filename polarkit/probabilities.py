@@ -81,6 +81,10 @@ def read_probabilities(folder: Path) -> dict[str, Probabilities]:
             f"{folder} has no rows in a validation.parquet or test.parquet. "
             "Name the --output_dir of train.py or ensemble.py, or a folder of such files."
         )
+    labels = {label for split in splits.values() for label in split.labels}
+    for name, split in splits.items():
+        if absent := sorted(labels.difference(split.labels)):
+            raise UserError(f"{folder}: {name}.parquet has no column prob_{absent[0]}, as other splits do. Add it.")
     return splits
 
 

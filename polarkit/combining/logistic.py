@@ -1,6 +1,6 @@
 """Logistic regression whose first few weights may differ by language, shrunk towards the shared ones.
 
-A fit is a plain dictionary, {"weights": [...], "by_language": {lang: [additions]}}, so what is saved is what is applied.
+A fit is a dictionary, {"weights": [...], "by_language": {lang: [additions]}}, which is saved just as it is applied.
 Cross-validation makes about a thousand fits, which is why this is Newton's method and not a general solver.
 """
 

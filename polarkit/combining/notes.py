@@ -33,7 +33,7 @@ def caveats(settings: Settings, splits: dict[str, Probabilities]) -> list[str]:
                 f"{silent:,} {name} rows have a gold label that no member gives a probability. It counts as 0."
             )
     if settings.floors:
-        counts = count_by_language(gold, task.gate(pred), languages)
+        counts = count_by_language(gold, task.gate(pred), list(languages.values()))
         notes += [
             _operating_point(settings, label, counts.take([column]), list(languages))
             for column, label in enumerate(task.labels)

@@ -23,6 +23,11 @@ class Languages:
     def take(self, rows: np.ndarray) -> "Languages":
         return Languages(self.names, self.codes[rows])
 
+    def each(self) -> "Languages":
+        """One row for each language, the unknown one included."""
+        names = list(dict.fromkeys([*self.names, UNKNOWN_LANGUAGE]))
+        return Languages(names, np.arange(len(names)))
+
     def spread(self, by_language: Mapping[str, Any], otherwise: Any) -> np.ndarray:
         """Each row's own language's value."""
         return np.array([*(by_language.get(name, otherwise) for name in self.names), otherwise])[self.codes]

@@ -9,7 +9,7 @@ from polarkit.combining.calibration import Calibration, calibrate, fit_calibrati
 from polarkit.combining.logistic import CLIP, Logistic
 from polarkit.combining.rows import Languages, Rows
 from polarkit.combining.stacking import fit_forest, fit_stackers, stack, stack_forest
-from polarkit.combining.thresholds import Cuts, Floors, calibrated_halves, decide, fit_thresholds, threshold_matrix
+from polarkit.combining.thresholds import Cuts, Floors, decide, fit_thresholds, threshold_matrix
 from polarkit.combining.voting import average, search_weights, vote
 from polarkit.models.trees import Forest
 from polarkit.tasks import Task
@@ -108,8 +108,12 @@ def _fit_rule(settings: Settings, method: Method, calibrations: list[Calibration
     task, languages, members = settings.task, rows.languages, len(rows.prob)
     on_gold = settings.calibrated and rows.soft is None
 
-    def cut(prob: np.ndarray, floors: Floors) -> dict[str, Cuts]:
-        return fit_thresholds(task, settings.thresholds, prob, rows.gold, languages, floors, on_gold)
+    each = languages.each()
+    half = np.full((len(each.names), len(task.labels)), 0.5)
+    halves = calibrate_members(task, calibrations, np.stack([half] * members), each)
+
+    def cut(way: str, prob: np.ndarray, halves: np.ndarray, floors: Floors) -> dict[str, Cuts]:
+        return fit_thresholds(task, way, prob, rows, halves, floors, on_gold)
 
     def weights(part: Task) -> list[float]:
         if method.name == "weighted" and method.weights is None:
@@ -119,7 +123,8 @@ def _fit_rule(settings: Settings, method: Method, calibrations: list[Calibration
     names = {part.name: method.name for part in task.parts}
     rule = Rule(task, names, {part.name: weights(part) for part in task.parts}, calibrations)
     if method.name == "hard":
-        rule = replace(rule, member_thresholds=[cut(own, Floors()) for own in rows.prob])
+        cuts = [cut(settings.thresholds, *own, Floors()) for own in zip(rows.prob, halves, strict=True)]
+        rule = replace(rule, member_thresholds=cuts)
     if method.name == "stack":
         rule = replace(rule, stackers=fit_stackers(task, rows))
     if method.name == "stack-forest":
@@ -132,9 +137,15 @@ def _fit_rule(settings: Settings, method: Method, calibrations: list[Calibration
     if settings.calibrated and (method.name != "stack" or task.kind == "exclusive"):
         rule = replace(rule, calibration=fit_calibration(task, merged, rows.targets, languages))
         merged = calibrate(task, rule.calibration, merged, languages)
-    if method.name == "hard" and not settings.floors:
-        return replace(rule, thresholds=calibrated_halves(task, rule.calibration))
-    return replace(rule, thresholds=cut(merged, settings.floors))
+    if method.name == "hard":
+        # The majority decides, wherever calibration has put it.
+        way, half = "global", calibrate(task, rule.calibration, half, each)
+    else:
+        # A member that lacks a label must not pull the average for it.
+        silent = np.isnan(rows.prob).all(axis=1, keepdims=True)
+        way, half = settings.thresholds, rule.combine_calibrated(np.where(silent, np.nan, halves), each)
+    halves = half if settings.calibrated else np.full(half.shape, 0.5)
+    return replace(rule, thresholds=cut(way, merged, halves, settings.floors))
 
 
 def join_rules(by_part: dict[Task, Rule]) -> Rule:

@@ -1,12 +1,12 @@
-"""Where to cut each label. A label's cuts are {"pooled": x, "by_language": {lang: x}}, and a label without any has 0.5."""
+"""Where to cut each label. A label's cuts are {"pooled": x, "by_language": {lang: x}}, or else 0.5."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from polarkit.combining.calibration import Calibration, enough, fit_scaling, scale
-from polarkit.combining.rows import Languages
+from polarkit.combining.calibration import enough, fit_scaling, scale
+from polarkit.combining.rows import Languages, Rows
 from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.metrics import Counts, overall_score
 from polarkit.tasks import Task
@@ -15,6 +15,8 @@ Cuts = dict[str, Any]
 HALF: Cuts = {"pooled": 0.5, "by_language": {}}
 # A language with fewer rows says too little about how its probabilities are spread.
 MIN_ROWS = 20
+# With fewer labelled rows than this, a cut makes only that share of its move away from the raw 0.5.
+FULL_TRUST_ROWS = 200
 # For a floor on precision or recall, a cell with this many positives trusts them and the calibration equally.
 EVEN_TRUST = 10
 # No probability reaches this.
@@ -45,42 +47,38 @@ def decide(task: Task, thresholds: dict[str, Cuts], prob: np.ndarray, languages:
 
 
 def fit_thresholds(
-    task: Task, way: str, prob: np.ndarray, gold: np.ndarray, languages: Languages, floors: Floors, on_gold: bool
+    task: Task, way: str, prob: np.ndarray, rows: Rows, halves: np.ndarray, floors: Floors, on_gold: bool
 ) -> dict[str, Cuts]:
-    """`on_gold` says that `prob` is already the chance of a gold 1, and not a raw score or a share of annotators."""
+    """Cuts for `prob`, which belongs to `rows`, by one of the ways of --thresholds.
+
+    `halves` is what calibration has made of a raw 0.5, for `rows.languages.each()`. `on_gold` says that `prob` is
+    the chance of a gold 1, and not a raw score or a share of annotators.
+    """
     thresholds: dict[str, Cuts] = {}
-    if task.kind == "exclusive" or (way == "global" and not floors):
-        return thresholds
-    for part in task.parts:
+    for part in task.parts if task.kind != "exclusive" else ():
         for label, column in zip(part.labels, task.columns(part.labels), strict=True):
-            rows = ~np.isnan(prob[:, column])
-            scores, truth, spoken = prob[rows, column], gold[rows, column], languages.take(rows)
-            if not enough(truth):
+            spoken = ~np.isnan(prob[:, column])
+            scores, truth, languages = prob[spoken, column], rows.gold[spoken, column], rows.languages.take(spoken)
+            if not (enough(truth) if floors or way != "global" else len(truth)):
                 continue
-            chance, known = scores, ~np.isnan(truth)
+            known = ~np.isnan(truth)
+            labelled = scores[known], truth[known], languages.take(known)
+            chance = scores
             if not on_gold and (way == "calibrated" or floors):
-                chance = scale(fit_scaling(scores[known], truth[known], spoken.take(known)), scores, spoken)
-            fixed = 0.5 if way == "global" else None
-            if way == "per-label":
-                fixed = _tuned(part, scores[known], truth[known], spoken.take(known))
-            blocks = [block for block in spoken.named_blocks() if block[1].stop - block[1].start >= MIN_ROWS]
-            cuts = []
-            for block in [slice(None), *(block for _, block in blocks)]:
-                cut = fixed or _expected_best(part, scores[block], chance[block], on_gold)
-                cuts.append(_within(floors, cut, scores[block], chance[block], truth[block]) if floors else cut)
-            by_language = {name: cut for (name, _), cut in zip(blocks, cuts[1:], strict=True) if cut != cuts[0]}
-            thresholds[label] = {"pooled": cuts[0], "by_language": by_language}
-    return thresholds
-
-
-def calibrated_halves(task: Task, calibration: Calibration) -> dict[str, Cuts]:
-    """Where a calibration puts 0.5, so that a majority of votes still decides after it."""
-    thresholds = {}
-    for label, scaling in calibration.items() if task.kind != "exclusive" else ():
-        names = list(scaling["by_language"])
-        languages = Languages([*names, UNKNOWN_LANGUAGE], np.arange(len(names) + 1))
-        *cuts, pooled = scale(scaling, np.full(len(names) + 1, 0.5), languages).tolist()
-        thresholds[label] = {"pooled": pooled, "by_language": dict(zip(names, cuts, strict=True))}
+                chance = scale(fit_scaling(*labelled), scores, languages)
+            tuned = _tuned(part, *labelled) if way == "per-label" else None
+            trust = min(1, int(known.sum()) / FULL_TRUST_ROWS)
+            half = dict(zip(languages.each().names, halves[:, column].tolist(), strict=True))
+            cuts = {}
+            for name, block in [(UNKNOWN_LANGUAGE, slice(None)), *languages.named_blocks()]:
+                if len(scores[block]) < MIN_ROWS and way != "global":
+                    continue
+                cut = tuned or half[name]
+                if way == "calibrated":
+                    cut += trust * (_expected_best(part, scores[block], chance[block], on_gold) - cut)
+                cuts[name] = _within(floors, cut, scores[block], chance[block], truth[block]) if floors else cut
+            pooled = cuts[UNKNOWN_LANGUAGE]
+            thresholds[label] = {"pooled": pooled, "by_language": {k: cut for k, cut in cuts.items() if cut != pooled}}
     return thresholds
 
 
@@ -118,8 +116,8 @@ def _tuned(part: Task, scores: np.ndarray, truth: np.ndarray, languages: Languag
 
 def _within(floors: Floors, cut: float, scores: np.ndarray, chance: np.ndarray, truth: np.ndarray) -> float:
     """Move a cut no further than the floors demand. Where both can't be met, precision wins."""
-    trust = np.nansum(truth) / (np.nansum(truth) + EVEN_TRUST)
-    cuts, counts = _counts(scores, np.where(np.isnan(truth), chance, trust * truth + (1 - trust) * chance))
+    weight = np.nansum(truth) / (np.nansum(truth) + EVEN_TRUST)
+    cuts, counts = _counts(scores, np.where(np.isnan(truth), chance, weight * truth + (1 - weight) * chance))
     if floors.recall:
         cut = min(cut, cuts[counts.recall[:, 0] >= floors.recall].max(initial=0))
     if floors.precision:

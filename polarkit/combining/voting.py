@@ -53,7 +53,7 @@ def search_weights(task: Task, part: Task, rows: Rows, calibrated: bool) -> list
         products = errors @ errors.T
         weights = _climb(lambda weights: -float(weights @ products @ weights), len(prob))
     else:
-        languages = {name: np.arange(block.start, block.stop) for name, block in rows.languages.blocks()}
+        languages = [np.arange(block.start, block.stop) for _, block in rows.languages.blocks()]
 
         def score(weights: np.ndarray) -> float:
             return float(overall_score(part, count_by_language(gold, part.decide(average(prob, weights)), languages)))
