@@ -18,7 +18,7 @@ def random_split(task, rows=90, seed=0, langs=("eng", "ita", "spa")):
     shape = (rows, len(task.labels))
     row_langs = rng.choice(np.array(langs, dtype=object), rows)
     if task.kind == "exclusive":
-        soft = rng.multinomial(3, rng.dirichlet(np.ones(shape[1])), rows) / 3
+        soft = rng.multinomial(3, rng.dirichlet(np.full(shape[1], 8)), rows) / 3
         prob = soft + rng.random(shape)
         prob /= prob.sum(axis=1, keepdims=True)
     else:
