@@ -84,7 +84,7 @@ class Model:
 
         jobs = [delayed(fill)(lang, langs == lang) for lang in set(langs) & set(self.by_language)]
         Parallel(-1 if len(jobs) > 1 else 1, require="sharedmem")(jobs)
-        if (rest := np.isnan(logits).any(axis=1)).any():
+        if len(rest := np.flatnonzero(np.isnan(logits).any(axis=1))):
             fill(UNKNOWN_LANGUAGE, rest)
         if self.task.parent:
             # The parent has the most positives to learn from, and no other label holds without it.

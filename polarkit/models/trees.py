@@ -32,7 +32,7 @@ class Forest:
         children = np.concatenate([np.c_[tree.children_left, tree.children_right] for tree in trees])
         splits = children[:, 0] >= 0
         children += np.repeat(firsts, [tree.node_count for tree in trees])[:, None]
-        number = np.where(splits, np.cumsum(splits) - 1, -np.cumsum(~splits)).astype(np.int32)
+        number = np.where(splits, np.cumsum(splits) - 1, -np.cumsum(~splits, dtype=int)).astype(np.int32)
         return cls(
             roots=number[firsts],
             feature=np.concatenate([tree.feature for tree in trees])[splits].astype(np.int32),
