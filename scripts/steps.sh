@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154
+# shellcheck shell=bash disable=SC2034,SC2154
 # What the recipe scripts share. A recipe sources this file, sets its options' defaults, and calls read_options.
 #
 #   PYTHON   the interpreter (default: the checkout's .venv, else python3)
@@ -14,6 +14,10 @@ if [[ -z ${PYTHON:-} ]]; then
 fi
 launch=("$PYTHON" -m accelerate.commands.launch)
 [[ -z ${LAUNCH:-} ]] || eval "launch=($LAUNCH)"
+
+small_backbone=sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
+# Turns off what polarkit's recipe adds to the fine-tuning in both papers.
+plain_fine_tuning=(--layer_decay 1 --head_lr_multiplier 1 --ema_decay 0 --weight_decay 0)
 
 fail() {
     echo "error: $*" >&2
@@ -43,6 +47,11 @@ read_options() {
         esac
         shift
     done
+}
+
+# Makes every train step short, unless the user's own flags say otherwise.
+shrink_training() {
+    overrides=(--max_train_samples 200 --max_eval_samples 100 --num_train_epochs 1 ${overrides[@]+"${overrides[@]}"})
 }
 
 # pending NAME RESULT WORD...
@@ -85,4 +94,17 @@ predict() {
     if pending "$1" "$output_dir/$1" "${@:2}"; then
         "$PYTHON" "$root/predict.py" "${@:2}" --output "$output_dir/$1"
     fi
+}
+
+# table TITLE FLAG...: prints a Markdown table of the runs and ensembles under $output_dir.
+table() {
+    printf '\n### %s\n\n' "$1"
+    "$PYTHON" "$root/scripts/results_table.py" "$output_dir" "${@:2}"
+}
+
+# Prints the folder of the official POLAR data, which is downloaded once.
+official_polar() {
+    PYTHONPATH=$root "$PYTHON" -c 'from polarkit import errors
+from polarkit.data.download import polar_folder
+errors.without_traceback(lambda: print(polar_folder()))()'
 }
