@@ -128,23 +128,33 @@ def score_split(task: Task, split: Probabilities) -> Scores:
         return {}
     languages = language_rows(split.langs)
     all_counts = count_by_language(split.gold, decisions_of(task, split), languages.values())
-    scores: Scores = {}
-    for part in task.parts:
+    scores = score_parts(task, list(languages), all_counts.take([split.labels.index(name) for name in task.labels]))
+    for part in (part for part in task.parts if part.name in scores):
         columns = [split.labels.index(label) for label in part.labels]
-        counts, prob = all_counts.take(columns), split.prob[:, columns]
-        if not counts.known.any() or np.isnan(prob).all(axis=0).any():
+        prob = split.prob[:, columns]
+        if np.isnan(prob).all(axis=0).any():
+            del scores[part.name]
             continue
-        scores[part.name] = {
-            "score": float(overall_score(part, counts)),
-            "by_language": _named(list(languages), score_counts(part, counts)),
-            "f1_by_label": _named(part.labels, mean_of_known((counts.pooled() if is_pooled(part) else counts).f1, 0)),
-            "metric": metric_name(part),
-            "rows": int((~np.isnan(split.gold[:, columns])).any(axis=1).sum()),
-        }
+        scores[part.name]["rows"] = int((~np.isnan(split.gold[:, columns])).any(axis=1).sum())
         if part.campaign == "detests" and split.soft is not None:
             soft = score_soft(part, class_shares(part, split.soft[:, columns]), class_shares(part, prob), split.langs)
             scores[part.name].update({"soft": soft} if soft else {})
     return scores
+
+
+def score_parts(task: Task, langs: Sequence[str], all_counts: Counts) -> Scores:
+    """The hard scores of each part that has gold, from counts shaped (languages, labels)."""
+    by_part = {part: all_counts.take(task.columns(part.labels)) for part in task.parts}
+    return {
+        part.name: {
+            "score": float(overall_score(part, counts)),
+            "by_language": _named(langs, score_counts(part, counts)),
+            "f1_by_label": _named(part.labels, mean_of_known((counts.pooled() if is_pooled(part) else counts).f1, 0)),
+            "metric": metric_name(part),
+        }
+        for part, counts in by_part.items()
+        if counts.known.any()
+    }
 
 
 def _named(names: Sequence[str], values: np.ndarray) -> dict[str, float]:
