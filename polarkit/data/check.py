@@ -43,8 +43,8 @@ def describe(corpus: Corpus, truncated_share: float | None = None) -> str:
         findings.append(f"Truncated: {truncated_share:.1%} of the training texts are longer than --max_length.")
 
     sizes = ", ".join(f"{len(posts):,} {name}" for name, posts in splits.items())
-    kind = {"binary": "one binary label", "exclusive": f"{len(task.labels)} exclusive classes"}
-    title = f"Data check: {sizes} rows; {kind.get(task.kind, f'{len(task.labels)} independent labels')}"
+    kinds = {"binary": "one binary label", "exclusive": f"{len(task.labels)} exclusive classes"}
+    title = f"Data check: {sizes} rows; {kinds.get(task.kind, f'{len(task.labels)} independent labels')}"
     tables = [*_label_table(corpus), "", *_language_table(corpus, splits)]
     return "\n".join([title, "", *tables, "", *(f"- {finding}" for finding in findings)])
 

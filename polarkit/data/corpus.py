@@ -14,7 +14,7 @@ from polarkit.data.flags import Columns
 from polarkit.data.ids import given_ids
 from polarkit.data.labels import has_label, infer_task
 from polarkit.data.languages import WITHOUT_MANIFESTATIONS, normalise
-from polarkit.data.layouts import files_to_score, locate, split_files, subtask_folders
+from polarkit.data.layouts import SPLIT_NAMES, files_to_score, files_to_train, locate, subtask_folders
 from polarkit.data.posts import Posts, concatenate
 from polarkit.data.sources import Reader, file_tables, in_languages, label_names, merge_subtasks, no_rows
 from polarkit.data.splits import assign_folds, sample, stratify, text_keys
@@ -137,10 +137,8 @@ def _read_splits(
             )
     tables: dict[tuple[str, int], list[Table]] = {}
     for number, folder in (subtasks or {0: path}).items():
-        files = {split or "train": found for split, found in split_files(folder).items()}
-        if "train" not in files:
-            raise UserError(f"{folder} has no train split. Add train.csv or train/, or give --data a single file.")
-        tables |= {(split, number): list(file_tables(found, folder, columns, names)) for split, found in files.items()}
+        for split, files in files_to_train(folder).items():
+            tables[split, number] = list(file_tables(files, folder, columns, names))
     if not any(found for (split, _), found in tables.items() if split == "train"):
         raise no_rows(path, columns)
     task = task or infer_task(names, [table for found in tables.values() for table in found], args.label_format)
@@ -154,7 +152,24 @@ def _read_splits(
         layers[split] += [concatenate(posts)] if posts else []
     nothing = layers["train"][0].take(slice(0))
     merged = [merge_subtasks(posts or [nothing], path) for posts in layers.values()]
+    if len(tables) == 1 and (stated := _stated_splits(*tables.values())) is not None:
+        merged = [merged[0].take(stated == split) for split in layers]
     return task, read_as, [posts.take(in_languages(posts, columns)) for posts in merged]
+
+
+def _stated_splits(tables: Sequence[Table]) -> np.ndarray | None:
+    """A single file may say in a `split` column which rows to hold out. Splitting it afresh would train on them."""
+    cells = [table.cells(column) for table in tables if (column := table.find("split"))]
+    splits = {cell: SPLIT_NAMES.get(cell.strip().lower()) for column in cells for cell in set(column)}
+    if len(cells) < len(tables) or "train" not in splits.values():
+        return None
+    for table, names in zip(tables, cells, strict=True):
+        if odd := [row for row, cell in enumerate(names) if not splits[cell]]:
+            raise UserError(
+                f"{table.place(odd[0], 'split')}: {names[odd[0]][:40]!r} is not train, validation or test. "
+                "Correct it, or rename the column to have the file split for you."
+            )
+    return np.array([splits[cell] for column in cells for cell in column], object)
 
 
 def _require_labels(tables: Sequence[Table], parts: Sequence[Task], for_training: bool) -> None:
@@ -169,15 +184,15 @@ def _require_labels(tables: Sequence[Table], parts: Sequence[Task], for_training
 
 
 def _read_extra(source: str, task: Task, columns: Columns) -> Posts:
-    path = locate(source, columns)
-    tables = list(file_tables(files_to_score(path), path, replace(columns, languages=None), label_names(task)))
+    # scripts/translate.py writes UTF-8 and the usual names, whatever the flags say of the main data.
+    path = locate(source, Columns())
+    tables = list(file_tables(files_to_score(path), path, Columns(), label_names(task)))
     if not tables:
         raise no_rows(source, Columns())
     _require_labels(tables, task.parts, for_training=len(task.parts) == 1)
     parts = []
     reader = Reader(task, columns, unique_ids=False, checked=task)
     for table in tables:
-        # scripts/translate.py writes the usual names, whatever the flags say of the main data.
         flags = {name: getattr(columns, name) for name in ("text_column", "id_column", "language_column")}
         reader.columns = Columns(**{name: given for name, given in flags.items() if given and table.find(given)})
         posts = reader.convert(table)

@@ -5,12 +5,14 @@ import contextlib
 import csv
 import io
 import json
+import logging
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import webencodings
 
@@ -18,6 +20,8 @@ from polarkit.data.flags import Columns
 from polarkit.data.headers import HEAD_ROWS, header_row, known_names
 from polarkit.data.tables import Table, as_text, listing, plain
 from polarkit.errors import UserError
+
+log = logging.getLogger(__name__)
 
 STDIN = Path("-")
 MAX_TEXT_LENGTH = 1_000_000
@@ -125,6 +129,7 @@ def _delimited(
         return known_names(rows[start], expected), len(rows[start]), start, delimiter
 
     _, width, start, delimiter = max(map(reading, DELIMITERS), key=lambda found: found[:2])
+    _announce_title(name, "line", start, "".join(head[:start]))
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_LENGTH))
     reader = csv.reader(
         chain(head[start:], lines),
@@ -160,6 +165,11 @@ def _delimited(
     return _grid(name, "line", next(rows)[1], rows, rows_per_chunk)
 
 
+def _announce_title(name: str, unit: str, start: int, above: str) -> None:
+    if any(map(str.isalnum, above)):
+        log.warning("note: the header of %s is in %s %d. What is above it is skipped.", name, unit, start + 1)
+
+
 def _grid(
     name: str, unit: str, header: list[str], records: Iterable[tuple[int, list[str]]], rows_per_chunk: int
 ) -> Iterator[Table]:
@@ -188,10 +198,10 @@ def _grid(
         positions.append(position)
         size += len(content)
         if len(rows) == rows_per_chunk or size > CHARACTERS_PER_CHUNK:
-            yield Table(name, header, list(zip(*rows, strict=True)), positions, unit)
+            yield Table(name, header, list(zip(*rows, strict=True)), tuple(positions), unit)
             rows, positions, size = [], [], 0
     if rows:
-        yield Table(name, header, list(zip(*rows, strict=True)), positions, unit)
+        yield Table(name, header, list(zip(*rows, strict=True)), tuple(positions), unit)
 
 
 def _json(name: str, lines: Iterator[str], rows_per_chunk: int) -> Iterator[Table]:
@@ -228,7 +238,8 @@ def _json(name: str, lines: Iterator[str], rows_per_chunk: int) -> Iterator[Tabl
                 break
         if not rows:
             return
-        yield Table(name, list(header), [[row.get(key) for row in rows] for key in header], positions, unit)
+        values = [np.fromiter((row.get(key) for row in rows), object, len(rows)) for key in header]
+        yield Table(name, list(header), values, tuple(positions), unit)
 
 
 def _parquet(file: Path, rows_per_chunk: int) -> Iterator[Table]:
@@ -275,4 +286,5 @@ def _workbook(file: Path, columns: Columns, expected: Collection[str], rows_per_
     if len(fitting) > 1:
         raise UserError(f"{file} has several sheets that could hold the posts: {listing(fitting)}. Pass --sheet.")
     rows, start = sheets[fitting[0]]
+    _announce_title(str(file), "row", start, "".join(chain(*rows[:start])))
     return _grid(str(file), "row", rows[start], enumerate(rows[start + 1 :], start + 2), rows_per_chunk)

@@ -75,9 +75,11 @@ def find_roles(table: Table, columns: Columns, labels: Collection[str], need_tex
             say(f"the {role} could be in any of {listing(found)}, so none is used. Pass --{role}_column to choose.")
         return None
 
+    text = choose("text", columns.text_column, TEXT_NAMES, need_text)
     return Roles(
-        choose("text", columns.text_column, TEXT_NAMES, need_text),
-        choose("id", columns.id_column, ID_NAMES),
+        text,
+        # Without texts no ids can be made, so the ones in a prediction table count even under `--id_column none`.
+        choose("id", columns.id_column, ID_NAMES) or (None if text else table.find("id")),
         choose("language", columns.language_column, LANGUAGE_NAMES),
         choose("group", columns.group_column, ()),
     )

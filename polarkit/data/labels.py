@@ -157,7 +157,8 @@ def infer_task(names: Sequence[str], tables: Sequence[Table], label_format: str 
     cells: Counter[str] = Counter()
     for table, column in holders:
         cells.update(table.cells(column))
-    cells = Counter({cell: count for cell, count in cells.items() if cell.strip()})
+    # The commonest cells show the format, and a column of free text is then refused without parsing all of it.
+    cells = Counter({cell: count for cell, count in cells.most_common(10 * MAX_LABELS) if cell.strip()})
     if label_format is None:
         numbers = [cell for cell in cells if _number(cell) is not None]
         coded = any(column in table.class_names for table, column in holders)

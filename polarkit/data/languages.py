@@ -2,6 +2,7 @@
 
 import functools
 import re
+import unicodedata
 from pathlib import Path
 
 from polarkit.data.posts import UNKNOWN_LANGUAGE
@@ -43,7 +44,7 @@ _SPELLINGS = {
 @functools.lru_cache(maxsize=4096)
 def normalise(code: str) -> str:
     """What is not a language code is kept in lower case, so that its rows still get a score of their own."""
-    code = code.strip().casefold()
+    code = unicodedata.normalize("NFKC", code).strip().rstrip(".").casefold()
     if code not in _SPELLINGS and (tag := re.fullmatch(r"([a-z]{2,3})([-_][a-z0-9]{2,8})*", code)):
         import langcodes
 

@@ -64,7 +64,7 @@ def _data_files(folder: Path) -> list[Path]:
 
 
 def split_files(path: Path) -> dict[str | None, list[Path]]:
-    """The files of each split. Files that name no split come under None, and only if there are no splits."""
+    """The files of each split. Those that belong to none come under None."""
     if not path.is_dir():
         return {None: [path]}
     files = _data_files(path)
@@ -86,8 +86,8 @@ def split_files(path: Path) -> dict[str | None, list[Path]]:
             raise UserError(f"{path} has its {split} split twice: {listing(e.name for e in exact)}. Move one away.")
         splits[split] = _data_files(exact[0]) if exact and exact[0].is_dir() else exact or entries
     if splits:
-        if unused := [file.name for file in files if not any(file in used for used in splits.values())]:
-            log.warning("note: not reading %s in %s, which belongs to no split.", listing(unused), path)
+        if unused := [file for file in files if not any(file in used for used in splits.values())]:
+            splits[None] = unused
         return splits
     if files:
         return {None: files}
@@ -103,12 +103,25 @@ def split_files(path: Path) -> dict[str | None, list[Path]]:
     raise UserError(f"{path} holds no CSV, TSV, JSON Lines, Parquet or xlsx file. Check the path.")
 
 
+def files_to_train(path: Path) -> dict[str, list[Path]]:
+    """The files of each split. Where no file names a split, all are train."""
+    splits = split_files(path)
+    if list(splits) == [None]:
+        return {"train": splits[None]}
+    if "train" not in splits:
+        raise UserError(f"{path} has no train split. Add train.csv or train/, or give --data a single file.")
+    if None in splits:
+        log.warning("note: not reading %s in %s: it is no split.", listing(file.name for file in splits[None]), path)
+    return {split: files for split, files in splits.items() if split}
+
+
 def files_to_score(path: Path) -> list[Path]:
     """One split's files. Given all the splits, that is test."""
     splits = split_files(path)
     if len(splits) == 1:
         return next(iter(splits.values()))
-    if "test" not in splits:
-        raise UserError(f"{path} holds several splits, and none is test. Give the file or folder of one.")
+    if "test" not in splits or "train" not in splits:
+        found = listing(files[0].relative_to(path).as_posix() for files in splits.values())
+        raise UserError(f"{path} holds files of different splits ({found}). Give the file or folder of one.")
     log.warning("note: %s holds several splits. Reading test.", path)
     return splits["test"]

@@ -133,10 +133,10 @@ class Reader:
             self.say(f"{message.split('. ')[0]}. Such cells count as unknown.", "unreadable labels")
 
         complain: Complaint = refuse if self.checked and task in self.checked.parts else overlook
-        if not self.prefix:
+        # A prediction table has a column for each class, and may carry the gold column beside them.
+        if not table.find(f"prob_{task.labels[0]}") and not self.prefix:
             if task.column and (column := table.find(task.column)):
                 return read_named(table, column, task, complain), None
-            # A prediction table has a column for each class, and the corpus has none for NoStereotype.
             if task.metric == "icm" and not table.find(task.labels[-1]):
                 return detests.read_implicitness(table, complain)
         hard = task.campaign == "polar" and self.need_text
@@ -248,8 +248,9 @@ def stream_posts(
 
 def _converted(reader: Reader, tables: Iterator[Table], context: bool) -> Iterator[tuple[Table, Posts]]:
     for file, group in groupby(tables, lambda table: table.file):
-        first = next(group)
-        pieces = chain([first], group)
+        rest = iter(group)
+        first = next(rest)
+        pieces = chain([first], rest)
         if context and detests.has_references(first):
             # A reference may point anywhere in its file, so this is the one case that holds a file in memory.
             held = list(pieces)

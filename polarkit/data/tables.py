@@ -44,7 +44,8 @@ def as_text(value: Any) -> str:
 class Table:
     file: str
     header: Sequence[str]
-    # Tuples of strings, lists of JSON values, or Arrow arrays. Only the columns in use are ever converted.
+    # Tuples of strings, NumPy arrays of JSON values, or Arrow arrays. Only the columns in use are ever converted.
+    # None is a list, which the garbage collector would walk again and again as a large file is read.
     values: Sequence[Any]
     # Where each row starts, as an editor or a spreadsheet counts.
     positions: Sequence[int]
@@ -75,7 +76,7 @@ class Table:
         values = self.values[self.header.index(column)]
         if isinstance(values, tuple):
             return values
-        return [as_text(value) for value in (values if isinstance(values, list) else values.to_pylist())]
+        return [as_text(value) for value in values.tolist()]
 
     def typed(self, column: str) -> pa.Array:
         """A column to carry through, in its own type where the format has types and the values agree on one."""
@@ -84,7 +85,7 @@ class Table:
             return values
         if {type(value) for value in values} - {type(None)} in ({bool}, {int}, {float}, {int, float}, {list}):
             try:
-                return pa.array(values)
+                return pa.array(values.tolist())
             except (pa.ArrowException, OverflowError, UnicodeError):
                 pass
         return pa.array(self.cells(column), pa.string(), mask=pa.array([v is None for v in values], pa.bool_()))

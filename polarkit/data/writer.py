@@ -41,7 +41,8 @@ def table_writer(path: Path | None, inputs: Iterable[str | Path] = ()) -> Iterat
     with contextlib.ExitStack() as stack:
         if path:
             check_not_input(path, inputs)
-            sink = stack.enter_context(stack.enter_context(atomic_file(path)).open("wb"))
+        sink = stack.enter_context(stack.enter_context(atomic_file(path)).open("wb")) if path else sys.stdout.buffer
+        sys.stdout.flush()
         parquet: pq.ParquetWriter | None = None
         started = False
 
@@ -54,10 +55,9 @@ def table_writer(path: Path | None, inputs: Iterable[str | Path] = ()) -> Iterat
                 parquet.write_table(_conformed(table, parquet.schema))
             elif extension == ".jsonl":
                 sink.write(_json_lines(table))
-            elif path:
-                sink.write(_delimited(table, "\t" if extension == ".tsv" else ",", not started))
             else:
-                sys.stdout.write(_delimited(table, ",", not started).decode())
+                sink.write(_delimited(table, "\t" if extension == ".tsv" else ",", not started))
+            sink.flush()
             started = True
 
         yield write
