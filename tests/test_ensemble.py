@@ -219,6 +219,7 @@ def test_operating_points_say_where_positives_are_too_few(tmp_path, runs):
         ("validation", lambda t: t.assign(prob_spam=-2.5), r"row 1 .* prob_spam: -2.5 is not a probability"),
         ("validation", lambda t: t.assign(prob_spam=np.inf), "inf is not a probability"),
         ("validation", lambda t: t.assign(prob_spam="high"), "must hold numbers"),
+        ("test", lambda t: t.assign(prob_spam=t.prob_spam.where(t.index != 4)), "row 5 .* prob_spam is null or NaN"),
         ("validation", lambda t: t.assign(gold_spam=2), "2 is not 0 or 1"),
         ("validation", lambda t: t[:0], "m1 has no validation"),
         ("test", lambda t: t[:0], "m1 has no test"),

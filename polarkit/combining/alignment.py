@@ -57,7 +57,7 @@ def _same_ids(members: Sequence[Member], name: str) -> list[str]:
             ids = has.splits[name].ids.tolist()
             if missing := [row for row, row_id in enumerate(ids) if row_id not in present]:
                 raise UserError(
-                    f"The members' ids differ: {_place(has, name, missing[0])} is not in {lacks.ref}, "
+                    f"The members' ids differ: {has.place(name, missing[0])} is not in {lacks.ref}, "
                     f"which lacks {len(missing):,} of that file's {len(ids):,} ids. {SAME_DATA}"
                 )
     return first.splits[name].ids.tolist()
@@ -71,7 +71,7 @@ def _join(task: Task, members: Sequence[Member], name: str, ids: list[str]) -> A
         splits.append(member.splits[name].take(positions[-1]))
 
     def place(number: int, row: int) -> str:
-        return _place(members[number], name, positions[number][row])
+        return members[number].place(name, positions[number][row])
 
     def agreed(matrix: str) -> np.ndarray:
         """What any member knows, provided that no two disagree."""
@@ -107,7 +107,3 @@ def _join(task: Task, members: Sequence[Member], name: str, ids: list[str]) -> A
     gold, soft = agreed("gold"), agreed("soft")
     joined = replace(splits[0], labels=task.labels, prob=prob[0], gold=gold, pred=None)
     return Aligned(replace(joined, soft=None if np.isnan(soft).all() else soft), prob)
-
-
-def _place(member: Member, name: str, row: int) -> str:
-    return f"{member.ref}, {name}.parquet, row {row + 1} (id {member.splits[name].ids[row]!r})"

@@ -11,7 +11,8 @@ import numpy as np
 from polarkit import hub
 from polarkit.errors import UserError
 from polarkit.folders import content_hash, read_json
-from polarkit.probabilities import Probabilities, read_probabilities
+from polarkit.metrics import language_rows
+from polarkit.probabilities import Probabilities, in_label_order, read_probabilities
 from polarkit.tasks import TASKS, Task, custom_task
 
 # These can be edited, or given test labels, without changing what a member predicts or what was fitted on it.
@@ -35,6 +36,9 @@ class Member:
     def labels(self) -> tuple[str, ...]:
         return next(iter(self.splits.values())).labels
 
+    def place(self, split: str, row: int) -> str:
+        return f"{self.ref}, {split}.parquet, row {row + 1} (id {self.splits[split].ids[row]!r})"
+
 
 def load_member(ref: str) -> Member:
     source, folder = hub.probabilities_source(ref)
@@ -53,10 +57,11 @@ def load_member(ref: str) -> Member:
 
 
 def load_members(refs: Sequence[str]) -> list[Member]:
-    """Members with distinct names."""
+    """Checked members with distinct names."""
     members: dict[str, Member] = {}
     for number, ref in enumerate(refs, 1):
         member = load_member(ref)
+        _refuse_holes(member)
         for other in members.values():
             if other.folder.resolve() == member.folder.resolve():
                 raise UserError(
@@ -65,6 +70,23 @@ def load_members(refs: Sequence[str]) -> list[Member]:
         name = f"{member.name} (member {number})" if member.name in members else member.name
         members[name] = replace(member, name=name)
     return list(members.values())
+
+
+def _refuse_holes(member: Member) -> None:
+    """A member may say nothing about a label in a whole language. Any other missing probability is a fault."""
+    cells = []
+    spoken: dict[str, np.ndarray] = {}
+    for name, split in member.splits.items():
+        silent = np.isnan(in_label_order(split.prob, split.labels, member.labels))
+        for lang, rows in language_rows(split.langs).items():
+            spoken[lang] = spoken.get(lang, False) | ~silent[rows].all(axis=0)
+            cells.append((name, lang, rows, silent[rows]))
+    for name, lang, rows, silent in cells:
+        for row, column in np.argwhere(silent & spoken[lang])[:1]:
+            raise UserError(
+                f"{member.place(name, rows[row])}: prob_{member.labels[column]} is null or NaN, which is not a "
+                f"probability. That is allowed only in all rows of a language ({lang!r}). Make this member again."
+            )
 
 
 def pin(member: Member, ensemble_folder: Path) -> dict[str, Any]:

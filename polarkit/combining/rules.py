@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -152,7 +153,7 @@ def join_rules(by_part: dict[Task, Rule]) -> Rule:
     """The rule that treats each subtask as its own rule does."""
     first = next(iter(by_part.values()))
 
-    def gather(name: str) -> dict:
+    def gather(name: str) -> Any:
         return {
             key: value
             for part, rule in by_part.items()

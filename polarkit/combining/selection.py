@@ -36,13 +36,14 @@ class Outcome:
 
 def fit_ensemble(settings: Settings, asked: Method, names: Sequence[str], aligned: dict[str, Aligned]) -> Outcome:
     task = settings.task
-    fitting = {name: aligned[name] for name in ("train", "validation") if name in aligned}
+    fitting: dict[str, Aligned] = {name: aligned[name] for name in ("train", "validation") if name in aligned}
     rows, order = fitting_rows(task, list(fitting.values()))
     methods = _candidates(asked, names, rows)
     rules = dict(zip(methods, fit_rules(settings, list(methods.values()), rows), strict=True))
     prob, pred = cross_fit(settings, list(methods.values()), rows)
 
-    chosen, notes = dict.fromkeys(task.parts, next(iter(methods))), []
+    chosen = dict.fromkeys(task.parts, next(iter(methods)))
+    notes: list[str] = []
     if asked.name == "auto" and len(names) > 1:
         chosen, notes = _choose(task, methods, rows, prob, pred)
 

@@ -59,7 +59,8 @@ def search_weights(task: Task, part: Task, rows: Rows, calibrated: bool) -> list
             return float(overall_score(part, count_by_language(gold, part.decide(average(prob, weights)), languages)))
 
         weights = _climb(score, len(prob))
-    weights[np.isnan(prob).all(axis=(1, 2))] = 0
+    silent = np.isnan(prob).all(axis=(1, 2))
+    weights[silent & ~silent.all()] = 0
     return (weights / weights.sum()).tolist()
 
 
