@@ -1,3 +1,16 @@
 """Multilingual classifiers of polarization and stereotypes."""
 
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from polarkit.predictor import Predictor
+
 __version__ = "0.1.0"
+
+
+def load(model: str | Path, *, int8: bool = False, fp32: bool = False) -> "Predictor":
+    """Open a run or an ensemble, from a folder or a Hub id. Then call `.predict(texts)`."""
+    from polarkit.predictor import Predictor
+
+    return Predictor(model, int8, fp32)

@@ -1,0 +1,71 @@
+"""A stock classifier's forward pass over our batches."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from polarkit.models.attention import attend_in_groups, kernel_works
+from polarkit.models.batches import LIKENESS, ROBERTA_FAMILY, Batcher, is_packable
+
+
+def choose_batcher(
+    config: Any, pad_id: int, device: torch.device, dtype: torch.dtype, budget: int, *, fast: bool, training: bool
+) -> Batcher:
+    on_gpu = device.type == "cuda"
+    batcher = Batcher(config, pad_id, budget, fast and is_packable(config), likeness=0 if on_gpu else LIKENESS)
+    return replace(batcher, kernel=batcher.packed and on_gpu and kernel_works(batcher, device, dtype, training))
+
+
+def packed_layer(layer: Any, hidden: torch.Tensor, layout: Any, keep: torch.Tensor | None = None) -> torch.Tensor:
+    """One stock encoder layer on (tokens, hidden). `layout` is the batch's `bounds` or its `groups`."""
+    attention = layer.attention.self
+    query, key, value = (
+        project(hidden).unflatten(-1, (attention.num_attention_heads, -1))
+        for project in (attention.query, attention.key, attention.value)
+    )
+    if isinstance(layout, dict):
+        mixed = attend_in_groups(query, key, value, layout, attention.dropout)
+    else:
+        from polarkit.models.kernel import attend
+
+        mixed = attend(query, key, value, layout, attention.dropout.p if attention.training else 0.0)
+    if keep is not None:
+        mixed, hidden = mixed.index_select(0, keep), hidden.index_select(0, keep)
+    hidden = layer.attention.output(mixed.flatten(1), hidden)
+    return layer.output(layer.intermediate(hidden), hidden)
+
+
+@functools.cache
+def compiled_layer() -> Callable[..., torch.Tensor]:
+    """The layer is an argument, so one compilation serves every layer and every fold."""
+    return torch.compile(packed_layer)
+
+
+class Network(torch.nn.Module):
+    def __init__(self, model: Any, compiled: bool = False) -> None:
+        super().__init__()
+        self.model = model
+        self.compiled = compiled
+
+    def forward(self, batch: dict[str, Any]) -> torch.Tensor:
+        """The stock logits, a row for each text."""
+        if "attention_mask" in batch:
+            return self.model(**batch).logits
+        body = self.model.base_model
+        layout = batch["bounds"] if "bounds" in batch else batch["groups"]
+        hidden = body.embeddings(input_ids=batch["input_ids"][None], position_ids=batch["position_ids"][None])[0]
+        run = compiled_layer() if self.compiled and self.training else packed_layer
+        if self.training and getattr(body, "gradient_checkpointing", False):
+            run = functools.partial(checkpoint, run, use_reentrant=False)
+        *layers, last = body.encoder.layer
+        for layer in layers:
+            hidden = run(layer, hidden, layout)
+        # The head reads only each text's first token, so the last layer finishes no other.
+        firsts = packed_layer(last, hidden, layout, batch["firsts"])[:, None]
+        if self.model.config.model_type in ROBERTA_FAMILY:
+            return self.model.classifier(firsts)
+        return self.model.classifier(self.model.dropout(body.pooler(firsts)))

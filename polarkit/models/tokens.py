@@ -1,0 +1,94 @@
+"""Texts as token ids, stored end to end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from polarkit.data.posts import Posts
+from polarkit.data.preparation import prepare
+
+# The tokenizer's own objects take about a hundred bytes a token, so only this many texts' worth exist at once.
+TEXTS_A_CALL = 4096
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: np.ndarray
+    lengths: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return np.cumsum(self.lengths) - self.lengths
+
+    def take(self, rows: np.ndarray) -> "Tokens":
+        lengths = self.lengths[rows]
+        shifts = self.starts[rows] - (np.cumsum(lengths) - lengths)
+        return Tokens(self.ids[np.arange(lengths.sum()) + np.repeat(shifts, lengths)], lengths)
+
+
+class Encoder:
+    """Prepares and tokenizes posts, cutting them at the tokenizer's `model_max_length` as `pipeline()` does."""
+
+    def __init__(self, tokenizer: Any, preparation: str) -> None:
+        self.tokenizer = tokenizer
+        self.preparation = preparation
+        self.limit: int = tokenizer.model_max_length
+        self.pad_id: int = tokenizer.pad_token_id
+
+    def encode(self, posts: Posts) -> Tokens:
+        ids, lengths = [np.empty(0, np.int32)], []
+        for start in range(0, len(posts), TEXTS_A_CALL):
+            part = posts.take(slice(start, start + TEXTS_A_CALL))
+            rows = self._ids(prepare(part, self.preparation))
+            if self.preparation == "context":
+                for row in np.flatnonzero([len(row) >= self.limit for row in rows]):
+                    rows[row] = self._cut_context(*(part.column(name)[row] for name in ("before", "texts", "after")))
+            # A decoder's tokenizer adds no special tokens, and a model needs at least one.
+            rows = [row or [self.pad_id] for row in rows]
+            lengths.extend(map(len, rows))
+            ids.append(np.fromiter(chain.from_iterable(rows), np.int32))
+        return Tokens(np.concatenate(ids), np.array(lengths, np.int64))
+
+    def _ids(self, texts: Sequence[str]) -> list[list[int]]:
+        if not self.tokenizer.is_fast:
+            return self.tokenizer(texts, truncation=True)["input_ids"]
+        # The backend alone skips offsets, masks and a dictionary for each text.
+        backend = self.tokenizer.backend_tokenizer
+        backend.no_padding()
+        backend.enable_truncation(self.limit, direction=self.tokenizer.truncation_side)
+        return [encoding.ids for encoding in backend.encode_batch_fast(texts)]
+
+    def _cut_context(self, *pieces: str) -> list[int]:
+        """Drop the context that is furthest from the text, and keep the text."""
+        before, text, after = self.tokenizer(list(pieces), add_special_tokens=False, verbose=False)["input_ids"]
+        probe = self.tokenizer("a", return_special_tokens_mask=True)
+        special = probe["special_tokens_mask"]
+        opening = probe["input_ids"][: special.index(0)]
+        closing = probe["input_ids"][len(special) - special[::-1].index(0) :]
+        room = self.limit - len(opening) - len(closing)
+        text = text[:room]
+        room -= len(text)
+        kept = min(len(before), max(room // 2, room - len(after)))
+        return [*opening, *before[len(before) - kept :], *text, *after[: room - kept], *closing]
+
+
+class TokenStore:
+    """Tokenizes a corpus once, for all the folds and splits that are drawn from it."""
+
+    def __init__(self, encoder: Encoder, posts: Posts) -> None:
+        self.tokens = encoder.encode(posts)
+        self.rows = {key: row for row, key in enumerate(self._keys(posts))}
+
+    def of(self, posts: Posts) -> Tokens:
+        return self.tokens.take(np.array([self.rows[key] for key in self._keys(posts)], np.int64))
+
+    @staticmethod
+    def _keys(posts: Posts) -> "zip[tuple[str, str, str]]":
+        return zip(posts.column("before"), posts.texts, posts.column("after"), strict=True)

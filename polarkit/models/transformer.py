@@ -1,0 +1,65 @@
+"""Stock transformers models, loaded and run in torch."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from polarkit.models import cpu, lstm
+from polarkit.models.batches import Batcher, is_packable
+from polarkit.models.devices import has_bf16, to_device
+from polarkit.models.network import Network, choose_batcher
+
+lstm.register()
+# Their load reports list the new head as a fault, and their bars interleave with ours.
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+# Enough tokens to hide a GPU's launches, and few enough to stay in a CPU's cache.
+GPU_BUDGET, CPU_BUDGET = 32768, 1024
+
+
+def load_tokenizer(source: Path | str, **options: Any) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False, **options)
+
+
+def load_model(source: Path | str, **options: Any) -> Any:
+    """In fp32 by default, whatever is stored: fp16 weights overflow in training, and bf16 weights barely move."""
+    options = {"dtype": torch.float32, "trust_remote_code": False, **options}
+    return transformers.AutoModelForSequenceClassification.from_pretrained(source, **options)
+
+
+class TorchBackend:
+    def __init__(self, network: Network, batcher: Batcher, autocast: torch.dtype | None = None) -> None:
+        self.network = network
+        self.batcher = batcher
+        self.autocast = autocast
+
+    @classmethod
+    def finished(
+        cls, model: Any, pad_id: int, device: torch.device, fp32: bool = False, budget: int | None = None
+    ) -> "TorchBackend":
+        """Take over a model that will train no more. A CPU always scores in fp32, as `pipeline()` does."""
+        dtype, autocast = torch.float32, None
+        if device.type == "cuda" and not fp32:
+            # These families stay within fp16's range, where rounding is eight times finer than in bf16.
+            if is_packable(model.config):
+                dtype = torch.float16
+            elif has_bf16(device) and model.config.model_type != lstm.MODEL_TYPE:
+                autocast = torch.bfloat16
+        model = model.to(device).to(dtype).requires_grad_(False)
+        if device.type == "cpu":
+            cpu.speed_up(model)
+        budget = budget or (GPU_BUDGET if device.type == "cuda" else CPU_BUDGET)
+        batcher = choose_batcher(model.config, pad_id, device, dtype, budget, fast=True, training=False)
+        return cls(Network(model), batcher, autocast)
+
+    def logits(self, batches: Iterable[dict[str, Any]]) -> np.ndarray:
+        device = self.network.model.device
+        self.network.eval()
+        with torch.no_grad(), torch.autocast(device.type, self.autocast, enabled=self.autocast is not None):
+            # One copy back at the end, so that the device never waits for the host.
+            return torch.cat([self.network(to_device(batch, device)) for batch in batches]).float().cpu().numpy()

@@ -1,0 +1,85 @@
+"""This process's place among those that a launcher started."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+def process_count() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def is_main() -> bool:
+    return int(os.environ.get("RANK", "0")) == 0
+
+
+def launched_by_accelerate() -> bool:
+    return "ACCELERATE_DYNAMO_BACKEND" in os.environ
+
+
+def say(message: str) -> None:
+    """Print once, and to stderr, because stdout may be carrying a table."""
+    if is_main():
+        print(message, file=sys.stderr, flush=True)
+
+
+def use_all_cores() -> None:
+    """Undo the single thread that launchers impose by default. It must run before torch is imported."""
+    if os.environ.get("OMP_NUM_THREADS") == "1" and (launched_by_accelerate() or process_count() > 1):
+        del os.environ["OMP_NUM_THREADS"]
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        if neighbours > 1:
+            os.environ["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // neighbours))
+
+
+def join() -> Any:
+    """Accelerate's process state. Without `cpu=True`, launched CPU processes would each believe they are alone."""
+    import torch
+    from accelerate import PartialState
+
+    return PartialState(cpu=process_count() > 1 and not torch.cuda.is_available())
+
+
+def go_alone() -> None:
+    """Leave work that can't be shared to the main process."""
+    if not is_main():
+        raise SystemExit(0)
+    os.environ.pop("WORLD_SIZE", None)
+
+
+def own_rows(count: int) -> np.ndarray:
+    return np.arange(int(os.environ.get("RANK", "0")), count, process_count())
+
+
+def gather_rows(own: np.ndarray) -> np.ndarray:
+    """Every process's values for its `own_rows`, back in order. Accelerate's loaders would repeat rows."""
+    if process_count() == 1:
+        return own
+    from accelerate.utils import gather_object
+
+    shares = gather_object([own])
+    whole = np.empty((sum(map(len, shares)), *own.shape[1:]), own.dtype)
+    for rank, share in enumerate(shares):
+        whole[rank :: len(shares)] = share
+    return whole
+
+
+def on_main(action: Callable[..., Any], *arguments: Any) -> Any:
+    """Run in the main process alone. All get its result or its error, so that none is left waiting."""
+    if process_count() == 1:
+        return action(*arguments)
+    from accelerate.utils import broadcast_object_list
+
+    outcome: list[Any] = [None, None]
+    if is_main():
+        try:
+            outcome[0] = action(*arguments)
+        except Exception as error:
+            outcome[1] = error
+    result, failure = broadcast_object_list(outcome)
+    if failure:
+        raise failure
+    return result

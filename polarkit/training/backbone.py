@@ -1,0 +1,86 @@
+"""The pretrained model that a run starts from, and the stock model that it leaves behind."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from polarkit import hub
+from polarkit.errors import UserError
+from polarkit.models import lstm
+from polarkit.models.batches import ROBERTA_FAMILY
+from polarkit.models.tokens import Encoder
+from polarkit.models.transformer import load_model, load_tokenizer
+from polarkit.tasks import Task
+
+MAX_LENGTH = 256
+
+
+class Backbone:
+    def __init__(self, args: argparse.Namespace, task: Task) -> None:
+        self.ref = args.model
+        self.source, revision = hub.split_revision(args.model)
+        self.options = {"revision": revision}
+        self.vectors = None
+        if args.model == "lstm":
+            tokenizer, self.vectors = lstm.read_vectors(args.word_vectors)
+            self.config = lstm.LstmConfig(*self.vectors.shape)
+        else:
+            self.config = self._load(transformers.AutoConfig.from_pretrained, trust_remote_code=False)
+            tokenizer = self._load(load_tokenizer)
+            if len(tokenizer) <= len(tokenizer.all_special_ids):
+                raise UserError(f"--model {self.ref} has no tokenizer files. Save its tokenizer beside its weights.")
+        self.hub_id = None if self.vectors is not None or Path(self.source).exists() else self.ref
+        self.same_task = tuple(self.config.id2label.values()) == task.classes
+        self.width: int = self.config.hidden_size
+
+        # A decoder has no padding token, and finds a text's last token by the one in its config.
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        if getattr(self.config, "pad_token_id", None) is None or not self._is_encoder():
+            self.config.pad_token_id = tokenizer.pad_token_id
+        tokenizer.model_max_length = args.max_length = self._length(args.max_length, tokenizer.model_max_length)
+        self.encoder = Encoder(tokenizer, args.text_preparation)
+        self.config.id2label = dict(enumerate(task.classes))
+        self.config.label2id = {name: index for index, name in enumerate(task.classes)}
+        self.config.problem_type = f"{'multi' if task.kind == 'independent' else 'single'}_label_classification"
+        self.config.use_cache = False
+
+    def classifier(self, frozen_bf16: bool) -> Any:
+        """A fresh model, on the CPU. `frozen_bf16` lets a backbone that is stored in bf16 stay so, at no loss."""
+        if self.vectors is not None:
+            model = lstm.LstmClassifier(self.config)
+            model.embed_tokens.weight.copy_(torch.from_numpy(self.vectors))
+            return model
+        dtype = torch.bfloat16 if frozen_bf16 and self.config.dtype == torch.bfloat16 else torch.float32
+        return self._load(load_model, config=self.config, dtype=dtype, ignore_mismatched_sizes=True)
+
+    def save(self, model: Any, folder: Path) -> None:
+        model.save_pretrained(folder)
+        tokenizer = self.encoder.tokenizer
+        # Some tokenizers remember where they were loaded from.
+        for name, value in list(tokenizer.init_kwargs.items()):
+            if name == "name_or_path" or (name.endswith("_file") and isinstance(value, str)):
+                del tokenizer.init_kwargs[name]
+        tokenizer.save_pretrained(folder)
+
+    def _is_encoder(self) -> bool:
+        return type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+
+    def _length(self, asked: int | None, tokenizer_limit: int) -> int:
+        positions = getattr(self.config, "max_position_embeddings", None) or 0
+        if self.config.model_type in (*ROBERTA_FAMILY, "mpnet", "xlm-roberta-xl", "longformer"):
+            positions -= self.config.pad_token_id + 1
+        limit = positions if positions > 0 else tokenizer_limit
+        if asked and asked > limit:
+            raise UserError(f"{self.ref} reads at most {limit} tokens. Lower --max_length.")
+        return asked or min(MAX_LENGTH, limit)
+
+    def _load(self, loader: Any, **options: Any) -> Any:
+        try:
+            with hub.hub_errors(self.ref):
+                return loader(self.source, **self.options, **options)
+        except ValueError as error:
+            reason = str(error).partition("\n")[0]
+            raise UserError(f"--model {self.ref} can't be loaded as a text classifier: {reason}") from None

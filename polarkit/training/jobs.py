@@ -1,0 +1,72 @@
+"""The models that one run trains, and which rows each may score: never one that it trained on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from polarkit.data.corpus import Corpus
+from polarkit.data.posts import Posts, concatenate
+from polarkit.probabilities import Probabilities
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    train: Posts
+    # Whether the validation split chooses the epoch. If not, the last one is kept.
+    validates: bool
+    # By split, the rows that go into the probability dataset.
+    scored: dict[str, np.ndarray]
+    # Its place in the run, or None for a model that is not kept.
+    fold: int | None = 0
+
+
+@dataclass(frozen=True)
+class Result:
+    # By split, for the job's `scored` rows.
+    prob: dict[str, np.ndarray]
+    history: dict
+
+
+def plan_jobs(corpus: Corpus, folds: int | None, refit: bool) -> list[Job]:
+    train, validation = corpus.train, corpus.validation
+    every = {name: np.arange(len(getattr(corpus, name))) for name in ("validation", "test")}
+    pool = concatenate([train, validation]) if refit else train
+    nothing = train.take(slice(0))
+    if not folds:
+        first = corpus.training_rows(train, nothing)
+        if not refit:
+            return [Job("model", first, True, every)]
+        return [
+            Job("first model", first, True, {"validation": every["validation"]}, None),
+            Job("refit", corpus.training_rows(pool, nothing), False, {"test": every["test"]}),
+        ]
+    jobs, fold_of = [], corpus.folds(pool, folds)
+    for fold in range(folds):
+        held = np.flatnonzero(fold_of == fold)
+        scored = {**every, "train": held[held < len(train)]}
+        if refit:
+            scored["validation"] = held[held >= len(train)] - len(train)
+        own = corpus.training_rows(pool.take(fold_of != fold), pool.take(held))
+        jobs.append(Job(f"fold {fold + 1} of {folds}", own, not refit, scored, fold))
+    return jobs
+
+
+def scored_posts(corpus: Corpus, job: Job) -> dict[str, Posts]:
+    return {name: getattr(corpus, name).take(rows) for name, rows in job.scored.items() if len(rows)}
+
+
+def merge(corpus: Corpus, jobs: Sequence[Job], results: Sequence[Result]) -> dict[str, Probabilities]:
+    """For each row that was scored, the mean over the models that scored it."""
+    splits = {}
+    for name in ("train", "validation", "test"):
+        posts = getattr(corpus, name)
+        total, count = np.zeros(posts.gold.shape), np.zeros(len(posts))
+        for job, result in zip(jobs, results, strict=True):
+            if name in result.prob:
+                total[job.scored[name]] += result.prob[name]
+                count[job.scored[name]] += 1
+        if (rows := np.flatnonzero(count)).size:
+            splits[name] = Probabilities.of(posts.take(rows), corpus.task.labels, total[rows] / count[rows, None])
+    return splits

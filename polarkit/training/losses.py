@@ -1,0 +1,47 @@
+"""Every loss as two coefficients for each row and label: how hard to push its probability up, and how hard down."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch.nn.functional import logsigmoid
+
+from polarkit.models.scoring import label_logits
+from polarkit.tasks import Task
+
+
+def positive_weights(loss: str, targets: np.ndarray, langs: np.ndarray) -> np.ndarray:
+    """`weighted` is YEZE's, over all languages. `balanced` is milder, and set for each language."""
+    weights = np.ones(targets.shape)
+    if loss == "weighted":
+        weights[:] = np.nansum(1 - targets, axis=0) / np.maximum(np.nansum(targets, axis=0), 1)
+    elif loss == "balanced":
+        for lang in set(langs):
+            own = targets[langs == lang]
+            ratio = (np.nansum(1 - own, axis=0) + 1) / (np.nansum(own, axis=0) + 1)
+            weights[langs == lang] = np.sqrt(np.maximum(ratio, 1))
+    return weights
+
+
+def coefficients(task: Task, targets: np.ndarray, positive: np.ndarray, parent_weight: float) -> np.ndarray:
+    """Shaped (rows, 2, labels), 0 where a label is unknown, and scaled to give a mean over the known labels."""
+    weights = ~np.isnan(targets) * np.where(np.array(task.labels) == task.parent, parent_weight, 1.0)
+    targets = np.nan_to_num(targets)
+    if task.kind == "exclusive":
+        return np.stack([weights * positive * targets, np.zeros(targets.shape)], axis=1) / weights[:, 0].sum()
+    return np.stack([weights * positive * targets, weights * (1 - targets)], axis=1) / weights.sum()
+
+
+@dataclass(frozen=True)
+class Loss:
+    task: Task
+    focal_gamma: float = 0.0
+
+    def __call__(self, logits: torch.Tensor, pushes: torch.Tensor) -> torch.Tensor:
+        logits = label_logits(self.task, logits.float())
+        log_prob = logits.log_softmax(-1) if self.task.kind == "exclusive" else logsigmoid(logits)
+        logs = torch.stack([log_prob, logsigmoid(-logits)], dim=1)
+        if self.focal_gamma:
+            # The floor keeps the gradient finite for a gamma below 1.
+            pushes = pushes * (-logs.expm1()).clamp(min=1e-12) ** self.focal_gamma
+        return -(pushes * logs).sum()

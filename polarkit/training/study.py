@@ -1,0 +1,91 @@
+"""Everything that train.py settles before it trains: the data, the models to train, their targets and settings."""
+
+import argparse
+import hashlib
+import os
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from polarkit.data.check import describe
+from polarkit.data.corpus import load_corpus
+from polarkit.data.flags import Columns
+from polarkit.data.posts import Posts, concatenate
+from polarkit.data.sources import read_posts
+from polarkit.errors import UserError
+from polarkit.models.kinds import CLASSIC, kind_of
+from polarkit.models.tokens import TokenStore
+from polarkit.processes import say
+from polarkit.training.jobs import plan_jobs
+from polarkit.training.recipe import derive
+
+# These say where and how a run is carried out, and may change when it is continued.
+INCIDENTAL = {
+    *("output_dir", "overwrite_output_dir", "dry_run", "report_to", "logging_steps", "save_steps"),
+    *("push_to_hub", "hub_model_id", "hub_public", "hub_overwrite"),
+    *("precision", "max_tokens_per_batch", "gradient_checkpointing", "torch_compile", "fast_path"),
+}
+PATHS = ("data", "model", "teacher", "word_vectors", "extra_train", "unlabelled")
+
+
+class Study:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+        self.kind = kind_of(args.model)
+        corpus = load_corpus(args)
+        if args.trust_all_labels:
+            corpus = replace(corpus, task=replace(corpus.task, unreliable_cells=()))
+        self.task = corpus.task
+        self.fingerprint = corpus.fingerprint
+        if args.unlabelled:
+            texts = read_posts(args.unlabelled, None, Columns.from_args(args))
+            self.fingerprint += hashlib.sha256("\0".join(texts.texts).encode()).hexdigest()
+            texts = replace(texts, gold=np.full((len(texts), len(self.task.labels)), np.nan, np.float32), soft=None)
+            corpus = replace(corpus, extra=concatenate([corpus.extra, texts]) if corpus.extra else texts)
+        self.corpus = corpus
+        if args.targets == "soft" and corpus.train.soft is None:
+            raise UserError("--targets soft needs annotators' votes or labels between 0 and 1, and this data has none.")
+        args.targets = args.targets or ("hard" if corpus.train.soft is None else "soft")
+        # A weighted loss would push the probabilities away from the votes.
+        args.loss = args.loss or ("bce" if args.targets == "soft" else "balanced")
+
+        truncated = None
+        if self.kind not in CLASSIC:
+            from polarkit.training.backbone import Backbone
+
+            self.backbone = Backbone(args, self.task)
+            parts = [corpus.train, corpus.validation, corpus.test, corpus.extra]
+            self.tokens = TokenStore(self.backbone.encoder, concatenate([part for part in parts if part]))
+            lengths = self.tokens.of(corpus.train).lengths
+            derive(args, self.task, self.backbone.width, lengths)
+            truncated = float((lengths >= args.max_length).mean())
+        say(describe(corpus, truncated))
+        self.jobs = plan_jobs(corpus, args.folds, args.refit)
+
+    @cached_property
+    def teacher(self) -> Any:
+        from polarkit.training.teacher import Teacher
+
+        return Teacher(self.args.teacher, self.task)
+
+    def labels(self, posts: Posts) -> np.ndarray:
+        soft = posts.column("soft") if self.args.targets == "soft" else posts.gold
+        return self.task.trusted(np.where(np.isnan(soft), posts.gold, soft), posts.langs)
+
+    def flags(self) -> dict[str, Any]:
+        """As the run records them. The record is shared, so a local path is cut to its last name."""
+        flags = {name: value for name, value in vars(self.args).items() if name not in INCIDENTAL}
+        for name in PATHS:
+            if flags[name] and os.path.exists(flags[name]):
+                flags[name] = Path(os.path.abspath(flags[name])).name
+        return flags
+
+    def settings(self) -> dict[str, Any]:
+        """What must stay the same for a run to be continued. The data may move, but not change."""
+        settings = {**self.flags(), "data": self.fingerprint}
+        if self.args.teacher:
+            settings["teacher"] += f" ({self.teacher.fingerprint[:12]})"
+        return settings

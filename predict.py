@@ -1,0 +1,155 @@
+"""Score new text with a run or an ensemble.
+
+    python predict.py --model RUN --text "..."
+    python predict.py --model ENSEMBLE --input posts.csv --output scored.csv
+    python predict.py --model ENSEMBLE --input polar/test --submission --output submissions
+
+`accelerate launch predict.py` shares the input among its processes.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+from polarkit import processes
+from polarkit.arguments import COUNT
+from polarkit.data.flags import Columns, add_column_flags, names
+from polarkit.errors import UserError, without_traceback
+
+# The rest is imported where it is used, so that --help and a mistake in the flags get a quick answer.
+if TYPE_CHECKING:
+    import numpy as np
+
+    from polarkit.data.posts import Posts
+    from polarkit.predictor import Predictor
+
+    Scored = Iterator[tuple[Posts, Any, np.ndarray]]
+
+
+def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    flag = parser.add_argument
+    flag("--model", required=True, metavar="RUN|ENSEMBLE", help="a folder, USER/NAME or USER/NAME@REVISION")
+    source = parser.add_mutually_exclusive_group(required=True).add_argument
+    source("--text", action="append", help="a text to score; may be repeated")
+    source("--input", help="a table, a .txt file of lines, a split's folder, a Hub dataset, or - for standard input")
+    flag("--output", type=Path, help=".csv, .tsv, .jsonl or .parquet (default: CSV on standard output)")
+    flag("--language", help="of the rows that name none; ensembles and TF-IDF do better when they know it")
+    flag("--keep_columns", type=names, default=(), metavar="A,B", help="carry these input columns into the table")
+    flag("--submission", action="store_true", help="write the shared task's zip; --output is a .zip or a folder")
+    flag("--soft", action="store_true", help="submit probabilities, for DETESTS-Dis's soft tracks")
+    flag("--team", default="polarkit", help="for the name of a DETESTS-Dis submission")
+    flag("--int8", action="store_true", help="faster on a CPU, for slightly different probabilities")
+    flag("--fp32", action="store_true", help="on a GPU, match pipeline() to 1e-4, several times slower")
+    flag("--max_tokens_per_batch", type=COUNT, metavar="N", help="lower it to save memory")
+    add_column_flags(parser)
+    return parser.parse_args(argv)
+
+
+def check_flags(args: argparse.Namespace) -> None:
+    if args.submission and not (args.input and args.output):
+        raise UserError("--submission needs --input and --output.")
+    if args.soft and not args.submission:
+        raise UserError("--soft goes with --submission. A table always holds the probabilities.")
+    if args.keep_columns and (args.submission or args.text):
+        raise UserError("--keep_columns carries columns from --input into a table, so not with --text or --submission.")
+    if args.input == "-" and processes.process_count() > 1:
+        raise UserError("Several processes can't share standard input. Give --input a file.")
+
+
+def read(args: argparse.Namespace, predictor: Predictor) -> Iterator[tuple[Posts, Any]]:
+    from polarkit.data.languages import normalise
+    from polarkit.data.posts import UNKNOWN_LANGUAGE
+    from polarkit.data.sources import posts_from_texts, stream_posts
+
+    if args.text:
+        yield posts_from_texts(args.text, predictor.task, args.language), None
+        return
+    options: dict[str, Any] = {"context": "context" in predictor.preparations, "unique_ids": args.submission}
+    for posts, kept in stream_posts(args.input, predictor.task, Columns.from_args(args), args.keep_columns, **options):
+        if args.language:
+            posts.langs[posts.langs == UNKNOWN_LANGUAGE] = normalise(args.language)
+        yield posts, kept
+
+
+def watched(scored: Scored, predictor: Predictor, screen: TextIO) -> Scored:
+    """Show progress, and end with the scores if the input has gold labels."""
+    from tqdm import tqdm
+
+    from polarkit.reports.tally import Tally
+    from polarkit.reports.terminal import score_table
+
+    tally = Tally(predictor.task)
+    with tqdm(unit=" rows", delay=2, disable=None) as bar:
+        for posts, kept, prob in scored:
+            yield posts, kept, prob
+            tally.add(posts, predictor.decide(prob, posts.langs))
+            bar.update(len(posts))
+    if scores := tally.scores():
+        print(score_table({"input": scores}), file=screen)
+
+
+def write_table(args: argparse.Namespace, predictor: Predictor, scored: Scored) -> None:
+    import pyarrow as pa
+
+    from polarkit.data.writer import table_writer
+
+    with table_writer(args.output, [args.input] if args.input else []) as write:
+        for posts, kept, prob in scored:
+            table = pa.table({"id": pa.array(posts.ids, pa.string()), **predictor.columns(prob, posts.langs)})
+            for name in args.keep_columns:
+                if name != "id":
+                    table = table.append_column(f"input_{name}" if name in table.column_names else name, kept[name])
+            write(table)
+
+
+def submit(args: argparse.Namespace, predictor: Predictor, scored: Scored) -> list[Path]:
+    import numpy as np
+
+    from polarkit.data.posts import concatenate
+    from polarkit.data.writer import check_not_input
+    from polarkit.probabilities import Probabilities
+    from polarkit.submissions import check_submission, write_submission
+
+    task = predictor.task
+    check_submission(args.output, task, soft=args.soft, team=args.team)
+    if args.output.is_file():
+        check_not_input(args.output, [args.input])
+    chunks, _, probs = zip(*scored, strict=True)
+    split = Probabilities.of(concatenate(chunks), task.labels, np.concatenate(probs))
+    split = replace(split, pred=predictor.decide(split.prob, split.langs))
+    return write_submission(args.output, task, split, soft=args.soft, team=args.team)
+
+
+@without_traceback
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_args(argv)
+    check_flags(args)
+    processes.use_all_cores()
+
+    from polarkit.predictor import Predictor
+
+    predictor = Predictor(args.model, args.int8, args.fp32, args.max_tokens_per_batch)
+    scored = predictor.stream(read(args, predictor))
+    if not processes.is_main():
+        # The other processes score their share of each chunk, and the main one writes.
+        for _ in scored:
+            pass
+        return
+    # Standard output may be carrying the table.
+    scored = watched(scored, predictor, sys.stdout if args.output else sys.stderr)
+    if args.submission:
+        print("Saved", ", ".join(map(str, submit(args, predictor, scored))))
+    else:
+        write_table(args, predictor, scored)
+        if args.output:
+            print("Saved", args.output)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""Tiny real architectures, and a tiny corpus that they can learn in seconds."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+
+from polarkit.tasks import TASKS
+
+LABELS = TASKS["polar"].labels
+FILLER = [
+    f"{first}{second}" for first in ("ba", "ko", "mi", "tu", "ze") for second in ("l", "n", "ra", "so", "vi", "d")
+]
+# A post has a label exactly when it has that label's word.
+CUES = {label: f"cue{chr(97 + number)}" for number, label in enumerate(LABELS)}
+SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+FAMILIES = {
+    "xlm-roberta": {"max_position_embeddings": 66, "type_vocab_size": 1},
+    "roberta": {"max_position_embeddings": 66},
+    "camembert": {"max_position_embeddings": 66},
+    "bert": {"max_position_embeddings": 64},
+    "deberta-v2": {
+        "max_position_embeddings": 64,
+        "relative_attention": True,
+        "position_buckets": 16,
+        "pos_att_type": ["p2c", "c2p"],
+        "pooler_hidden_size": 32,
+    },
+    "modernbert": {"max_position_embeddings": 64, "local_attention": 8, "cls_token_id": 0, "sep_token_id": 2},
+    "llama": {"max_position_embeddings": 64, "num_key_value_heads": 2, "pad_token_id": None},
+    "gpt2": {"max_position_embeddings": 64, "pad_token_id": None},
+    "xlnet": {"d_head": 16, "d_inner": 64},
+}
+
+
+def tiny_backbone(folder, family="xlm-roberta", dropout=0.1, dtype=None, **changes):
+    """A pretrained-looking folder: a body without a head, and a tokenizer that knows words and single characters."""
+    import tokenizers
+    import torch
+    import transformers
+
+    letters = [chr(code) for code in range(33, 127)] + list("áéíóúñü¿¡")
+    # The rows after the last word are never used, as most of a real vocabulary's are not.
+    pieces = ["<s>", "<pad>", "</s>", "<unk>", *letters, *(f"##{letter}" for letter in letters)]
+    pieces += [*FILLER, *CUES.values()]
+    words = tokenizers.Tokenizer(tokenizers.models.WordPiece({p: i for i, p in enumerate(pieces)}, unk_token="<unk>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    special = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    if family not in ("llama", "gpt2"):
+        words.post_processor = tokenizers.processors.TemplateProcessing("<s> $A </s>", None, [("<s>", 0), ("</s>", 2)])
+        special["pad_token"] = "<pad>"
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
+
+    ids = {"vocab_size": len(pieces) + 50, "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
+    config = transformers.AutoConfig.for_model(family, **{**SHAPE, **ids, **FAMILIES[family], **changes})
+    for name, value in config.to_dict().items():
+        if "drop" in name and isinstance(value, float):
+            setattr(config, name, dropout)
+    torch.manual_seed(0)
+    transformers.AutoModel.from_config(config).to(dtype or torch.float32).save_pretrained(folder)
+    return Path(folder)
+
+
+def polar_folder(folder, rows=(160, 41, 30), languages=("eng", "spa"), seed=0):
+    """Train, dev and test in POLAR's layout, with this many rows of each language."""
+    random = np.random.default_rng(seed)
+    for split, count in zip(("train", "dev", "test"), rows, strict=True):
+        Path(folder, split).mkdir(parents=True, exist_ok=True)
+        for lang in languages:
+            with Path(folder, split, f"{lang}.csv").open("w", newline="", encoding="utf-8") as file:
+                table = csv.writer(file)
+                table.writerow(["id", "text", *LABELS])
+                for row in range(count):
+                    polarized = random.random() < 0.6
+                    gold = [polarized, *(polarized & (random.random(len(LABELS) - 1) < 0.4))]
+                    words = [*random.choice(FILLER, random.integers(4, 14))]
+                    words += [CUES[label] for label, holds in zip(LABELS, gold, strict=True) if holds]
+                    table.writerow([f"{lang}-{split}-{row}", " ".join(random.permutation(words)), *map(int, gold)])
+    return Path(folder)
