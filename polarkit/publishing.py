@@ -9,14 +9,10 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from polarkit.combining.members import find_pinned
 from polarkit.errors import UserError
 from polarkit.folders import content_hash, read_json
-from polarkit.hub import DATASET_SUFFIX, HUB_ID, PAIRING, Source, hub_errors, record_path, retrying
+from polarkit.hub import DATASET_SUFFIX, HUB_ID, PAIRING, hub_errors, record_path, retrying
 from polarkit.reports.cards import card_for_hub, dataset_card
-
-# A file's name in the repo, and what it holds.
-Uploads = dict[str, Path | bytes]
 
 
 def add_hub_flags(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +31,7 @@ class Repo:
     repo_id: str
     repo_type: str
     head: str | None
-    private: bool
+    goes_public: bool
     # Files of the work that this push replaces.
     replaced: list[str]
 
@@ -51,57 +47,45 @@ def check_push(args: argparse.Namespace, folder: Path) -> None:
         raise UserError("--push_to_hub needs --hub_model_id USER/NAME, with no @REVISION.")
     kept = record_path(folder) and not getattr(args, "overwrite_output_dir", False)
     with hub_errors(args.hub_model_id, "Nothing was done."):
-        retrying(lambda: _claim_both(args, args.hub_model_id, _fingerprint(folder) if kept else None))
+        retrying(lambda: _claim_both(args, _fingerprint(folder) if kept else None))
 
 
 def push(args: argparse.Namespace, folder: Path) -> None:
     """Publish the files that the folder's record lists, and no others. Without --push_to_hub, do nothing."""
-    if args.push_to_hub:
-        safe = f"Everything is saved in {folder}. To push it, run the same command again"
-        safe += " without --overwrite_output_dir." if getattr(args, "overwrite_output_dir", False) else "."
-        with hub_errors(args.hub_model_id, safe):
-            _push(args, folder, args.hub_model_id)
+    if not args.push_to_hub:
+        return
+    safe = f"Everything is saved in {folder}. To push it, run the same command again"
+    safe += " without --overwrite_output_dir." if getattr(args, "overwrite_output_dir", False) else "."
+    with hub_errors(args.hub_model_id, safe):
+        revision = retrying(lambda: _push_once(args, folder))
+    visibility = "public" if args.hub_public else "private"
+    print(f"Pushed {args.hub_model_id}@{revision} and the dataset {args.hub_model_id}{DATASET_SUFFIX} ({visibility}).")
 
 
-def _push(args: argparse.Namespace, folder: Path, repo_id: str) -> str:
-    record = read_json(_record(folder))
+def _push_once(args: argparse.Namespace, folder: Path) -> str:
     files = _listed_files(folder)
-    for number, member in enumerate(record.get("members", []), 1):
-        # A folder on this machine is of no use to anyone else, so such a member gets a repo of its own.
-        if "path" in member and not member.get("probabilities_only"):
-            member["revision"] = _push(args, find_pinned(member, Source(folder)).folder, f"{repo_id}-member-{number}")
-            member["repo_id"] = f"{repo_id}-member-{number}"
-            del member["hash"]
-        member.pop("path", None)
-
     tables = {path.name: path for name, path in files.items() if name.startswith("probabilities/")}
-    card = dataset_card(repo_id, repo_id + DATASET_SUFFIX, record, [path.stem for path in tables.values()])
-    dataset_files: Uploads = {**tables, "README.md": card.encode()}
-    model_files: Uploads = {name: path for name, path in files.items() if path not in tables.values()}
-    model_files["README.md"] = card_for_hub(files["README.md"].read_text(encoding="utf-8"), repo_id).encode()
-    if "members" in record:
-        model_files[_record(folder).name] = _json(record)
+    rest = {name: path for name, path in files.items() if not name.startswith("probabilities/")}
     pairing = {
         "fingerprint": _fingerprint(folder),
         "probabilities_hash": content_hash(folder / "probabilities", tables.values()),
     }
+    model, dataset = _claim_both(args, pairing["fingerprint"])
 
-    def attempt() -> str:
-        model, dataset = _claim_both(args, repo_id, pairing["fingerprint"])
-        pinned = _commit(dataset, {**dataset_files, PAIRING: _json(pairing)}, args.hub_public)
-        return _commit(model, {**model_files, PAIRING: _json({**pairing, "dataset_revision": pinned})}, args.hub_public)
-
-    revision = retrying(attempt)
-    visibility = "public" if args.hub_public else "private"
-    print(f"Pushed {repo_id}@{revision} and the dataset {repo_id}{DATASET_SUFFIX} ({visibility}).")
-    return revision
+    splits = [path.stem for path in tables.values()]
+    card = dataset_card(model.repo_id, dataset.repo_id, read_json(_record(folder)), splits)
+    pairing["dataset_revision"] = _commit(dataset, tables, card, pairing)
+    card = card_for_hub((folder / "README.md").read_text(encoding="utf-8"), model.repo_id)
+    return _commit(model, rest, card, pairing)
 
 
-def _claim_both(args: argparse.Namespace, repo_id: str, fingerprint: str | None) -> tuple[Repo, Repo]:
+def _claim_both(args: argparse.Namespace, fingerprint: str | None) -> tuple[Repo, Repo]:
     from huggingface_hub.utils import validate_repo_id
 
-    validate_repo_id(repo_id + DATASET_SUFFIX)
-    return _claim(args, repo_id, "model", fingerprint), _claim(args, repo_id + DATASET_SUFFIX, "dataset", fingerprint)
+    dataset_id = args.hub_model_id + DATASET_SUFFIX
+    # The longer name may be too long, and the model's repo should not be made in vain.
+    validate_repo_id(dataset_id)
+    return _claim(args, args.hub_model_id, "model", fingerprint), _claim(args, dataset_id, "dataset", fingerprint)
 
 
 def _claim(args: argparse.Namespace, repo_id: str, repo_type: str, fingerprint: str | None) -> Repo:
@@ -126,12 +110,13 @@ def _claim(args: argparse.Namespace, repo_id: str, repo_type: str, fingerprint: 
             f"The {repo_type} {repo_id} already holds other work. "
             "Choose another --hub_model_id, or pass --hub_overwrite to replace it."
         )
-    return Repo(repo_id, repo_type, info.sha, bool(info.private), held)
+    return Repo(repo_id, repo_type, info.sha, bool(info.private and args.hub_public), held)
 
 
-def _commit(repo: Repo, uploads: Uploads, public: bool) -> str:
+def _commit(repo: Repo, files: dict[str, Path], card: str, pairing: dict[str, str]) -> str:
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
+    uploads: dict[str, Path | bytes] = {**files, "README.md": card.encode(), PAIRING: json.dumps(pairing).encode()}
     additions = [CommitOperationAdd(name, content) for name, content in uploads.items()]
     deletions = [CommitOperationDelete(name) for name in repo.replaced if name not in uploads]
     # With a parent, the Hub refuses the commit if someone else has pushed since the check.
@@ -142,7 +127,7 @@ def _commit(repo: Repo, uploads: Uploads, public: bool) -> str:
         parent_commit=repo.head,
         commit_message="Upload with polarkit",
     )
-    if public and repo.private:
+    if repo.goes_public:
         HfApi().update_repo_settings(repo.repo_id, repo_type=repo.repo_type, private=False)
     return commit.oid
 
@@ -169,7 +154,3 @@ def _listed_files(folder: Path) -> dict[str, Path]:
 def _fingerprint(folder: Path) -> str:
     """What tells this work from any other. The record covers the weights, through their hash."""
     return content_hash(folder, [_record(folder), *(folder / "probabilities").glob("*.parquet")])
-
-
-def _json(value: object) -> bytes:
-    return json.dumps(value, indent=2, ensure_ascii=False).encode()
