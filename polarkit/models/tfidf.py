@@ -17,7 +17,7 @@ from polarkit.tasks import Task
 
 WEIGHTS = "tfidf.safetensors"
 # A language with fewer known rows than this, for a label, is left to the pooled model.
-MIN_ROWS = 100
+MIN_ROWS = 30
 # An n-gram's share of positive texts is smoothed with this many texts of the average kind.
 SMOOTHING = 8
 
