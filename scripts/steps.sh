@@ -12,7 +12,8 @@ if [[ -z ${PYTHON:-} ]]; then
     PYTHON=$root/.venv/bin/python
     [[ -x $PYTHON ]] || PYTHON=python3
 fi
-launch=("$PYTHON" -m accelerate.commands.launch)
+# Without --quiet the launcher buries train.py's one message under a traceback of its own.
+launch=("$PYTHON" -m accelerate.commands.launch --quiet)
 [[ -z ${LAUNCH:-} ]] || eval "launch=($LAUNCH)"
 
 small_backbone=sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
@@ -51,7 +52,8 @@ read_options() {
 
 # Makes every train step short, unless the user's own flags say otherwise.
 shrink_training() {
-    overrides=(--max_train_samples 200 --max_eval_samples 100 --num_train_epochs 1 ${overrides[@]+"${overrides[@]}"})
+    overrides=(--max_train_samples 200 --max_eval_samples 100 --num_train_epochs 1 --max_length 64
+        ${overrides[@]+"${overrides[@]}"})
 }
 
 # pending NAME RESULT WORD...
