@@ -30,6 +30,12 @@ if TYPE_CHECKING:
 
     Scored = Iterator[tuple[Posts, Any, np.ndarray]]
 
+PRECISIONS = {
+    "int8": "faster on a CPU, for slightly different probabilities",
+    "bf16": "likewise, on a CPU that has bf16",
+    "fp32": "a CPU's default; on a GPU it matches pipeline() to 1e-4, several times slower",
+}
+
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -44,8 +50,9 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     flag("--submission", action="store_true", help="write the shared task's zip; --output is a .zip or a folder")
     flag("--soft", action="store_true", help="submit probabilities, for DETESTS-Dis's soft tracks")
     flag("--team", default="polarkit", help="for the name of a DETESTS-Dis submission")
-    flag("--int8", action="store_true", help="faster on a CPU, for slightly different probabilities")
-    flag("--fp32", action="store_true", help="on a GPU, match pipeline() to 1e-4, several times slower")
+    precisions = parser.add_mutually_exclusive_group().add_argument
+    for precision, advice in PRECISIONS.items():
+        precisions(f"--{precision}", dest="precision", action="store_const", const=precision, help=advice)
     flag("--max_tokens_per_batch", type=COUNT, metavar="N", help="lower it to save memory")
     add_column_flags(parser)
     return parser.parse_args(argv)
@@ -134,7 +141,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     from polarkit.predictor import Predictor
 
-    predictor = Predictor(args.model, args.int8, args.fp32, args.max_tokens_per_batch)
+    predictor = Predictor(args.model, args.precision, args.max_tokens_per_batch)
     scored = predictor.stream(read(args, predictor))
     if not processes.is_main():
         # The other processes score their share of each chunk, and the main one writes.

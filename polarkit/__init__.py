@@ -1,7 +1,7 @@
 """Multilingual classifiers of polarization and stereotypes."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from polarkit.predictor import Predictor
@@ -9,8 +9,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 
-def load(model: str | Path, *, int8: bool = False, fp32: bool = False) -> "Predictor":
+def load(model: str | Path, *, precision: Literal["fp32", "bf16", "int8"] | None = None) -> "Predictor":
     """Open a run or an ensemble, from a folder or a Hub id. Then call `.predict(texts)`."""
     from polarkit.predictor import Predictor
 
-    return Predictor(model, int8, fp32)
+    return Predictor(model, precision)

@@ -27,8 +27,8 @@ Scorer = Callable[[Posts, Encoded], np.ndarray]
 
 
 class Predictor:
-    def __init__(self, ref: str | Path, int8: bool = False, fp32: bool = False, budget: int | None = None) -> None:
-        self.int8, self.fp32, self.budget = int8, fp32, budget
+    def __init__(self, ref: str | Path, precision: str | None = None, budget: int | None = None) -> None:
+        self.precision, self.budget = precision, budget
         self.encoders: dict[str, Encoder] = {}
         self.preparations: set[str] = set()
         if processes.process_count() > 1:
@@ -115,12 +115,14 @@ class Predictor:
             self.encoders[key] = Encoder(load_tokenizer(folder), run.preparation)
         pad_id = self.encoders[key].pad_id
         backend: Any
-        if self.int8 and run.kind == "transformer":
+        # The LSTM is small, and has nothing to gain from fewer bits.
+        precision = self.precision if run.kind == "transformer" else "fp32"
+        if precision == "int8":
             from polarkit.models.int8 import Int8Backend
 
             backend = Int8Backend(folder, pad_id, self.budget)
         else:
-            backend = TorchBackend.finished(load_model(folder), pad_id, processes.join().device, self.fp32, self.budget)
+            backend = TorchBackend.finished(load_model(folder), pad_id, processes.join().device, precision, self.budget)
 
         def score(posts: Posts, encoded: Encoded) -> np.ndarray:
             with memory_advice("Lower --max_tokens_per_batch (try 2048)."):

@@ -10,7 +10,7 @@ import transformers
 
 from polarkit.models import cpu, lstm
 from polarkit.models.batches import Batcher, is_packable
-from polarkit.models.devices import has_bf16, to_device
+from polarkit.models.devices import DTYPES, has_bf16, to_device
 from polarkit.models.network import Network, choose_batcher
 
 lstm.register()
@@ -40,15 +40,15 @@ class TorchBackend:
 
     @classmethod
     def finished(
-        cls, model: Any, pad_id: int, device: torch.device, fp32: bool = False, budget: int | None = None
+        cls, model: Any, pad_id: int, device: torch.device, precision: str | None = None, budget: int | None = None
     ) -> "TorchBackend":
-        """Take over a model that will train no more. A CPU always scores in fp32, as `pipeline()` does."""
-        dtype, autocast = torch.float32, None
-        if device.type == "cuda" and not fp32:
+        """Take over a model that will train no more. By default a CPU scores in fp32, as `pipeline()` does."""
+        dtype, autocast = DTYPES[precision or "fp32"], None
+        if device.type == "cuda" and not precision:
             # These families stay within fp16's range, where rounding is eight times finer than in bf16.
             if is_packable(model.config):
                 dtype = torch.float16
-            elif has_bf16(device) and model.config.model_type != lstm.MODEL_TYPE:
+            elif has_bf16(device):
                 autocast = torch.bfloat16
         model = model.to(device).to(dtype).requires_grad_(False)
         if device.type == "cpu":

@@ -127,8 +127,8 @@ class Learner:
             model = lora.merge(self.adapted)
         if folder:
             on_main(lambda: study.backbone.save(model, folder))
-        pad_id, fp32 = study.backbone.encoder.pad_id, args.precision == "fp32"
-        self.backend = TorchBackend.finished(model, pad_id, self.accelerator.device, fp32, args.max_tokens_per_batch)
+        pad_id, precision = study.backbone.encoder.pad_id, "fp32" if args.precision == "fp32" else None
+        self.backend = TorchBackend.finished(model, pad_id, self.accelerator.device, precision, args.max_tokens_per_batch)
         prob = {name: self._score(posts) for name, posts in scored_posts(study.corpus, self.job).items()}
         if not all(np.isfinite(own).all() for own in prob.values()):
             raise UserError("The trained model's probabilities are not finite. Lower --learning_rate, or pass --fp32.")

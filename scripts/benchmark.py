@@ -1,0 +1,333 @@
+"""Time train.py and predict.py beside Trainer and pipeline(), in one run on one machine.
+
+    python scripts/benchmark.py --data POLAR --model FacebookAI/xlm-roberta-large --random_weights
+
+Each contender gets a process of its own, in which torch and transformers are already imported.
+"""
+
+import argparse
+import contextlib
+import csv
+import json
+import multiprocessing
+import os
+import resource
+import runpy
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+
+from polarkit.arguments import COUNT  # noqa: E402
+from polarkit.errors import without_traceback  # noqa: E402
+
+LABELS = ("a", "b", "c", "d", "e")
+MAX_LENGTH = 256
+PRELOADED = ["torch", "torch._dynamo", "transformers.trainer", "transformers.pipelines", "peft"]
+# mDeBERTa-v3-base's shape. It borrows the tokenizer of --model, since only its speed matters here.
+DEBERTA = {
+    "hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "intermediate_size": 3072,
+    "relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"], "share_att_key": True,
+    "norm_rel_ebd": "layer_norm", "position_biased_input": False, "pooler_hidden_size": 768,
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Case:
+    # Rows a step, or None for prediction.
+    batch: int | None
+    long: bool = False
+    lora: bool = False
+    deberta: bool = False
+
+
+CASES = {
+    "train-32": Case(32),
+    "train-115": Case(115),
+    "train-long": Case(16, long=True),
+    "lora": Case(32, lora=True),
+    "deberta": Case(32, deberta=True),
+    "predict": Case(None),
+    "predict-long": Case(None, long=True),
+}
+
+
+@dataclass(frozen=True)
+class Work:
+    case: Case
+    model: Path
+    # Holds train.csv and validation.csv.
+    data: Path
+    texts: list[str]
+    mean_tokens: float
+    gpu: bool
+    steps: int
+    rows: int
+
+    @property
+    def warm_up(self) -> int:
+        return max(2, self.steps // 3 if self.gpu else self.steps // 6)
+
+
+def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    flag = parser.add_argument
+    flag("--data", required=True, help="a file or folder of posts, such as POLAR's train folder")
+    flag("--model", default="FacebookAI/xlm-roberta-large")
+    flag("--random_weights", action="store_true", help="need only the model's config and tokenizer")
+    flag("--cases", nargs="+", choices=CASES, default=list(CASES))
+    flag("--steps", type=COUNT, help="of training (default: 150 on a GPU, 24 on a CPU)")
+    flag("--rows", type=COUNT, help="to predict (default: a million on a GPU, 8,000 on a CPU); peers get fewer")
+    flag("--compile_peer", action="store_true", help="also try Trainer's torch_compile, which takes minutes to start")
+    flag("--only", help="run just the contenders whose name holds this")
+    return parser.parse_args(argv)
+
+
+def write_rows(path: Path, texts: Sequence[str], labelled: bool = False) -> Path:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        table = csv.writer(file)
+        table.writerow(["id", "text", *LABELS * labelled])
+        gold = np.random.default_rng(0).integers(2, size=(len(texts), len(LABELS) * labelled)).tolist()
+        table.writerows([f"row{row}", text, *gold[row]] for row, text in enumerate(texts))
+    return path
+
+
+def script(name: str, *flags: Any) -> None:
+    runpy.run_path(str(ROOT / name))["main"]([str(flag) for flag in flags])
+
+
+def our_training(work: Work, *flags: str) -> tuple[float, float]:
+    """Every contender returns rows a second once it is under way, and the seconds that it needed besides."""
+    flags += ("--labels", ",".join(LABELS), *["--lora"] * work.case.lora, "--overwrite_output_dir")
+    if not any("batch_size" in flag for flag in flags):
+        flags += ("--tokens_per_step", str(64 * round((work.case.batch or 32) * work.mean_tokens / 64)))
+    start, run = time.perf_counter(), work.data / "run"
+    limits = ("--max_steps", work.steps, "--logging_steps", work.warm_up, "--max_eval_samples", 8)
+    script("train.py", "--data", work.data, "--model", work.model, "--output_dir", run, *limits, *flags)
+    first, *_, last = json.loads((run / "history.json").read_text())["model"]["log"]
+    rate = (last["rows"] - first["rows"]) / (last["seconds"] - first["seconds"])
+    return rate, time.perf_counter() - start - last["rows"] / rate
+
+
+def trainer(work: Work, tuned: bool = False, **options: Any) -> tuple[float, float]:
+    import torch
+    import transformers
+
+    start, batch = time.perf_counter(), work.case.batch or 0
+    tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(work.model)
+    if work.case.lora:
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", r=16, target_modules="all-linear"))
+    encoded = tokenizer(work.texts, truncation=True, max_length=MAX_LENGTH)["input_ids"]
+    rows = [
+        {"input_ids": encoded[row % len(encoded)], "labels": [1.0, 0, 0, 1, 0]} for row in range(work.steps * batch)
+    ]
+    padding = transformers.DataCollatorWithPadding(tokenizer, pad_to_multiple_of=8 if tuned and work.gpu else None)
+    tokens, moments = [], []
+
+    def collate(features: list[dict[str, Any]]) -> Any:
+        tokens.append(sum(len(feature["input_ids"]) for feature in features))
+        return padding(features)
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
+            if state.global_step in (work.warm_up, work.steps):
+                moments.append(now(work.gpu))
+
+    if tuned:
+        # cuDNN plans anew for each shape, and the NaN filter makes the host wait for every step.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        options |= {"train_sampling_strategy": "group_by_length", "logging_nan_inf_filter": False}
+    options = {"bf16": work.gpu, "use_cpu": not work.gpu, "save_strategy": "no", "report_to": "none", **options}
+    settings = transformers.TrainingArguments(
+        work.data / "peer", per_device_train_batch_size=batch, max_steps=work.steps, **options
+    )
+    peer = transformers.Trainer(model, settings, collate, rows, callbacks=[Clock()])
+    peer.train()
+    peer.save_model()
+    # Grouped batches differ in length, so tokens are counted, and turned into rows of the mean length.
+    rate = sum(tokens[work.warm_up : work.steps]) / work.mean_tokens / (moments[1] - moments[0])
+    return rate, time.perf_counter() - start - len(rows) / rate
+
+
+def our_prediction(work: Work, *flags: str) -> tuple[float, float]:
+    seconds = []
+    for name in ("one.csv", "many.csv"):
+        start = time.perf_counter()
+        files = ("--input", work.data / "input" / name, "--output", work.data / "input" / "scored.csv")
+        script("predict.py", "--model", work.data / "run", *files, *flags)
+        seconds.append(time.perf_counter() - start)
+    # Loading the model is counted in the rate too, as it would be for a user.
+    return work.rows / seconds[1], seconds[0]
+
+
+def pipeline(work: Work, batch: int = 1, by_length: bool = False, dtype: str = "float32") -> tuple[float, float]:
+    import torch
+    import transformers
+
+    start = time.perf_counter()
+    if by_length:
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    device = 0 if work.gpu else -1
+    classify = transformers.pipeline("text-classification", str(work.data / "run"), device=device, dtype=dtype)
+    score = partial(classify, batch_size=batch, top_k=None, truncation=True)
+    texts = work.texts[: max(8, work.rows // (50 if work.gpu else 4))]
+    score(texts[: len(texts) // 8])
+    ready = now(work.gpu)
+    if by_length:
+        lengths = [len(ids) for ids in classify.tokenizer(texts, truncation=True)["input_ids"]]
+        texts = [texts[row] for row in np.argsort(lengths)[::-1]]
+    score(texts)
+    seconds = now(work.gpu) - ready
+    return len(texts) / seconds, ready - start - seconds / 8
+
+
+def now(gpu: bool) -> float:
+    import torch
+
+    if gpu:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def contenders(case: Case, gpu: bool, bf16: bool, compile_peer: bool) -> dict[str, Callable[[Work], Any]]:
+    """The peer on its usual settings comes first, and the ratios are to it."""
+    found: dict[str, Callable[[Work], Any]] = {}
+    if case.batch:
+        found = {"Trainer": trainer, "Trainer, grouped by length": partial(trainer, tuned=True)}
+        if bf16 and not gpu:
+            found["Trainer, grouped, bf16"] = partial(trainer, tuned=True, bf16=True)
+        if compile_peer:
+            found["Trainer, grouped, compiled"] = partial(trainer, tuned=True, bf16=bf16, torch_compile=True)
+        # A real run is long enough to compile, and this one is not.
+        found["train.py"] = partial(with_flags, our_training, ("--torch_compile",) * gpu)
+        if not gpu and bf16:
+            found["train.py --fp32"] = partial(with_flags, our_training, ("--fp32",))
+        return found
+    if gpu:
+        found["pipeline(), bf16, batches of 32"] = partial(pipeline, batch=32, dtype="bfloat16")
+        found["pipeline(), bf16, sorted, 256"] = partial(pipeline, batch=256, by_length=True, dtype="bfloat16")
+    else:
+        found = {"pipeline()": pipeline, "pipeline(), sorted, 32": partial(pipeline, batch=32, by_length=True)}
+        if bf16:
+            found["pipeline(), bf16, sorted, 32"] = partial(pipeline, batch=32, by_length=True, dtype="bfloat16")
+    for flags in [()] if gpu else [(), *[("--bf16",)] * bf16, ("--int8",)]:
+        found[" ".join(["predict.py", *flags])] = partial(with_flags, our_prediction, flags)
+    return found
+
+
+def with_flags(contender: Callable[..., Any], flags: Sequence[str], work: Work) -> Any:
+    return contender(work, *flags)
+
+
+def measured(contender: Callable[[Work], tuple[float, float]], work: Work) -> tuple[float, float, float]:
+    import torch
+
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere), contextlib.redirect_stderr(nowhere):
+        rate, besides = contender(work)
+    peak = torch.cuda.max_memory_allocated() if work.gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return rate, besides, peak / 2**30
+
+
+def probe() -> tuple[str, bool, bool, float]:
+    """The device, whether it is a GPU, whether it has bf16, and its best matrix product's operations a second."""
+    import torch
+
+    from polarkit.models.devices import has_bf16
+
+    gpu = torch.cuda.is_available()
+    device, size = torch.device("cuda" if gpu else "cpu"), 8192 if gpu else 1536
+    matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if has_bf16(device) else torch.float32)
+    moments = [now(gpu) for _ in range(12) if matrix @ matrix is not None]
+    name = torch.cuda.get_device_name() if gpu else f"{torch.get_num_threads()} CPU threads"
+    return name, gpu, has_bf16(device), 2 * size**3 / np.diff(moments).min()
+
+
+def make_model(args: argparse.Namespace, folder: Path, deberta: bool, texts: list[str]) -> tuple[float, float]:
+    """Save a classifier. Return the mean tokens in a text, and the weights outside its embeddings."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    if not folder.exists():
+        head = {"num_labels": len(LABELS), "problem_type": "multi_label_classification"}
+        config = transformers.AutoConfig.from_pretrained(args.model, **head)
+        if deberta:
+            config = transformers.DebertaV2Config(
+                config.vocab_size, pad_token_id=tokenizer.pad_token_id, **DEBERTA, **head
+            )
+        auto = transformers.AutoModelForSequenceClassification
+        model = (
+            auto.from_config(config)
+            if args.random_weights or deberta
+            else auto.from_pretrained(args.model, config=config)
+        )
+        model.float().save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    lengths = [len(ids) for ids in tokenizer(texts[:20000], truncation=True, max_length=MAX_LENGTH)["input_ids"]]
+    weights = config.num_hidden_layers * config.hidden_size * (4 * config.hidden_size + 2 * config.intermediate_size)
+    return float(np.mean(lengths)), weights
+
+
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
+    with ProcessPoolExecutor(1, context) as process:
+        return process.submit(function, *arguments).result()
+
+
+@without_traceback
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_args(argv)
+    from polarkit.data.flags import Columns
+    from polarkit.data.sources import read_posts
+
+    posts = np.random.default_rng(0).permutation(read_posts(args.data, None, Columns()).texts).tolist()
+    start = time.perf_counter()
+    device, gpu, bf16, limit = apart(probe)
+    print(f"{device}, {limit / 1e12:.3g} TFLOP/s. Imports and this probe took {time.perf_counter() - start:.0f} s.\n")
+    print(
+        "| Case | Contender | Rows a second | Ratio | Share of limit | Peak GiB | Other seconds |\n|---|---|"
+        + "--:|" * 5
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in args.cases:
+            case, data = CASES[name], Path(scratch, "long" if CASES[name].long else "short")
+            texts = [" ".join(posts[row : row + 8]) for row in range(0, len(posts), 8)] if case.long else posts
+            (data / "input").mkdir(parents=True, exist_ok=True)
+            write_rows(data / "train.csv", texts, labelled=True)
+            write_rows(data / "validation.csv", texts[:8], labelled=True)
+            model = Path(scratch, "deberta" if case.deberta else "model")
+            mean_tokens, weights = apart(make_model, args, model, case.deberta, texts)
+            rows = max(1, (args.rows or (1_000_000 if gpu else 8000)) // (16 if case.long else 1))
+            work = Work(case, model, data, texts, mean_tokens, gpu, args.steps or (150 if gpu else 24), rows)
+            if not case.batch:
+                write_rows(data / "input" / "one.csv", texts[:1])
+                write_rows(data / "input" / "many.csv", [texts[row % len(texts)] for row in range(rows)])
+                apart(measured, our_training, replace(work, steps=4))
+            operations = weights * mean_tokens * (4 if case.lora else 6 if case.batch else 2)
+            usual = 0.0
+            for title, contender in contenders(case, gpu, bf16, args.compile_peer).items():
+                if (args.only or "") in title:
+                    rate, besides, peak = apart(measured, contender, work)
+                    usual = usual or rate
+                    figures = f"{rate:,.1f} | {rate / usual:.2f} | {rate * operations / limit:.0%} | {peak:.1f} | {besides:.0f}"
+                    print(f"| {name} | {title} | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""The GPU's fast path against the plain one."""
+
+import numpy as np
+import pytest
+import torch
+from running import losses, predicted, probabilities, read, stored, trained, weight_gap
+from tiny import polar_folder, tiny_backbone
+
+from polarkit.errors import UserError
+from polarkit.models import attention
+from polarkit.models.batches import Batcher
+from polarkit.training.monitor import Monitor
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+CUDA = torch.device("cuda")
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpu")
+    model = tiny_backbone(folder / "model", dropout=0.0, hidden_size=128)
+    options = {"task": "polar", "data": polar_folder(folder / "data"), "model": model, "learning_rate": 3e-4}
+    return {**options, "max_steps": 40, "logging_steps": 1, "tokens_per_step": 256}
+
+
+@pytest.mark.parametrize("width", [32, 64])
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.bfloat16, 0.01), (torch.float16, 0.002)])
+def test_the_kernel_matches_attention_in_fp32(width, dtype, limit):
+    from transformers import BertConfig
+
+    batcher = Batcher(BertConfig(hidden_size=2 * width, num_attention_heads=2), 0, 4096, packed=True)
+    assert attention.kernel_error(batcher, CUDA, dtype) < limit
+
+
+def test_the_kernels_dropout_is_fair_and_repeats_in_the_backward_pass():
+    from polarkit.models.kernel import attend
+
+    bounds = torch.tensor([[0] * 40 + [40] * 24, [40] * 40 + [64] * 24], dtype=torch.int32, device=CUDA)
+    together = bounds[0, :, None] == bounds[0]
+    *inputs, slope = torch.randn(4, 64, 16, 64, device=CUDA, dtype=torch.float16)
+    # With the identity for values, the output is the attention matrix itself.
+    identity = torch.eye(64, device=CUDA, dtype=torch.float16)[:, None].expand(64, 16, 64)
+    torch.manual_seed(0)
+    kept = attend(0 * slope, slope, identity, bounds, 0.25).transpose(0, 1) > 0
+    assert kept[:, together].float().mean().item() == pytest.approx(0.75, abs=0.01)
+    query, key, value = (part.requires_grad_() for part in inputs)
+    torch.manual_seed(0)
+    fast = attend(query, key, value, bounds, 0.25)
+    weights = (torch.einsum("qhd,khd->hqk", query, key) / 8).masked_fill(~together, -torch.inf).softmax(-1)
+    plain = torch.einsum("hqk,khd->qhd", weights * kept / 0.75, value)
+    got, wanted = ([output, *torch.autograd.grad(output, inputs, slope)] for output in (fast, plain))
+    torch.testing.assert_close(got, wanted, atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"lora": True},
+        {"fp16": True},
+        {"gradient_checkpointing": True},
+        {"tokens_per_step": None, "per_device_train_batch_size": 16},
+        {"tokens_per_step": None, "per_device_train_batch_size": 16, "torch_compile": True},
+    ],
+    ids=" ".join,
+)
+def test_the_fast_path_follows_the_plain_loss_curve(job, tmp_path, capsys, options):
+    fast = trained(tmp_path / "fast", **job | options)
+    assert ("CUDA graphs" in capsys.readouterr().err) == (not {"fp16", "gradient_checkpointing"} & set(options))
+    plain = trained(tmp_path / "plain", **job | options | {"fp16": None}, no_fast_path=True, fp32=True)
+    np.testing.assert_allclose(losses(fast), losses(plain), rtol=0.02)
+
+
+def test_a_run_continues_from_a_checkpoint_taken_between_replays(job, tmp_path, monkeypatch):
+    job = job | {"model": tiny_backbone(tmp_path / "model", hidden_size=128), "save_steps": 10}
+    whole = trained(tmp_path / "whole", **job)
+    check = Monitor.check
+
+    def fail_late(monitor):
+        if monitor.history.step == 25:
+            raise UserError("pre-empted")
+        check(monitor)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="pre-empted"):
+        patch.setattr(Monitor, "check", fail_late)
+        trained(tmp_path / "cut", **job)
+    assert weight_gap(whole, trained(tmp_path / "cut", **job)) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["xlm-roberta", "bert", "deberta-v2", "llama"])
+def test_prediction_repeats_the_stored_probabilities_and_is_near_fp32(job, tmp_path, family):
+    run = trained(tmp_path / "run", **job | {"model": tiny_backbone(tmp_path / "model", family, hidden_size=32)})
+    assert read(run, "run")["flags"]["precision"] in ("bf16", "fp16")
+    half, exact = (probabilities(predicted(run, job["data"] / "test", fp32=fp32)) for fp32 in (None, True))
+    np.testing.assert_allclose(half, probabilities(stored(run)), atol=1e-6)
+    np.testing.assert_allclose(half, exact, atol=0.01)

@@ -1,0 +1,85 @@
+"""Packed batches against the stock padded model."""
+
+import numpy as np
+import pytest
+import torch
+from tiny import tiny_backbone
+
+from polarkit.models import cpu
+from polarkit.models.batches import PACKABLE, Batcher, cut_by_length, cut_by_tokens
+from polarkit.models.devices import to_device
+from polarkit.models.network import Network, choose_batcher
+from polarkit.models.scoring import score_tokens
+from polarkit.models.tokens import Tokens
+from polarkit.models.transformer import TorchBackend, load_model
+from polarkit.tasks import custom_task
+
+CPU = torch.device("cpu")
+
+
+def random_tokens(seed, rows=23):
+    random = np.random.default_rng(seed)
+    lengths = np.sort(random.integers(1, 60, rows))[::-1].copy()
+    # Id 1 is the padding token, which a text can spell out.
+    return Tokens(random.integers(0, 100, lengths.sum()).astype(np.int32), lengths)
+
+
+def one_by_one(model, tokens):
+    texts = np.split(tokens.ids.astype(np.int64), np.cumsum(tokens.lengths)[:-1])
+    return torch.cat([model(input_ids=torch.from_numpy(ids)[None]).logits for ids in texts])
+
+
+@pytest.mark.parametrize("family", PACKABLE)
+@pytest.mark.parametrize("shape", [None, (32, 1400)])
+def test_packed_logits_and_gradients_equal_the_stock_padded_model(tmp_path, family, shape):
+    model = load_model(tiny_backbone(tmp_path, family, 0.0, initializer_range=0.2), num_labels=3).train()
+    tokens, slope = random_tokens(0), torch.randn(23, 3)
+    padded = to_device(Batcher(model.config, 1, 4096).batch(tokens), CPU)
+    packed = to_device(Batcher(model.config, 1, 4096, packed=True).batch(tokens, shape), CPU)
+    stock, ours = model(**padded).logits, Network(model)(packed)[:23]
+    torch.testing.assert_close(ours, stock, atol=1e-5, rtol=1e-4)
+    weights = list(model.parameters())
+    for got, wanted in zip(*(torch.autograd.grad(logits, weights, slope) for logits in (ours, stock)), strict=True):
+        torch.testing.assert_close(got, wanted, atol=2e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["bert", "deberta-v2", "modernbert"])
+def test_a_text_scores_the_same_whatever_shares_its_batch(tmp_path, family):
+    model = load_model(tiny_backbone(tmp_path, family, initializer_range=0.2), num_labels=3).eval()
+    tokens = random_tokens(1).take(np.random.default_rng(0).permutation(23))
+    wanted = one_by_one(model, tokens).sigmoid().detach()
+    backend = TorchBackend.finished(model, 1, CPU, budget=200)
+    assert backend.batcher.packed == (family == "bert")
+    np.testing.assert_allclose(score_tokens(backend, custom_task(("a", "b", "c")), tokens), wanted, atol=1e-5)
+
+
+def test_attention_with_dropout_on_a_cpu_is_still_attention(tmp_path):
+    model = load_model(tiny_backbone(tmp_path, "bert", 1e-9, initializer_range=0.2), num_labels=3)
+    tokens = random_tokens(2)
+    batcher = choose_batcher(model.config, 1, CPU, torch.float32, 4096, fast=True, training=True)
+    wanted = one_by_one(model.eval(), tokens)
+    cpu.speed_up(model)
+    torch.testing.assert_close(Network(model).train()(to_device(batcher.batch(tokens), CPU)), wanted, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5])
+def test_thrifty_dropout_drops_its_share_and_keeps_the_mean(share):
+    torch.manual_seed(0)
+    ones = torch.ones(1001, 403, requires_grad=True)
+    dropped = cpu.ThriftyDropout(share)(ones)
+    # Each of the four places in a random word must be as fair as the others.
+    for place in range(4):
+        assert (dropped.flatten()[place::4] == 0).float().mean() == pytest.approx(share, abs=0.005)
+    assert dropped.mean().item() == pytest.approx(1, abs=0.005)
+    torch.testing.assert_close(torch.autograd.grad(dropped.sum(), ones)[0], dropped)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_cuts_keep_every_row_once_and_stay_within_the_budget(seed):
+    random = np.random.default_rng(seed)
+    lengths, budget = random.integers(1, 90, random.integers(1, 200)), int(random.integers(1, 400))
+    rows = np.argsort(-lengths)
+    packed, padded = cut_by_tokens(rows, lengths, budget), cut_by_length(rows, lengths, budget, 0.7)
+    assert np.concatenate(packed).tolist() == np.concatenate(padded).tolist() == rows.tolist()
+    assert all(len(part) == 1 or lengths[part].sum() <= budget for part in packed)
+    assert all(len(part) == 1 or len(part) * lengths[part].max() <= budget for part in padded)
