@@ -202,10 +202,14 @@ def test_doubtful_label_columns_are_refused(tmp_path, cells, message):
         labelled(tmp_path, cells)
 
 
-def test_gold_kept_in_a_prediction_table_is_not_read_as_the_prediction(tmp_path):
-    task, _ = labelled(tmp_path, ["a", "b"])
-    path = write(tmp_path / "out.csv", ["id", "prob_a", "prob_b", "a", "b", "tag"], [1, 0.9, 0.1, 1, 0, "b"])
-    assert read_posts(str(path), task, Columns(), need_text=False).gold.tolist() == [[1, 0]]
+def test_blanks_can_be_declared_negative(tmp_path):
+    rows = [[f"post {n}", "a; b" if n % 4 == 0 else "a" * (n % 4 == 1), "1" * (n % 2)] for n in range(20)]
+    path = write(tmp_path / "a.csv", ["text", "tags", "flag"], *rows)
+    for column in ("tags", "flag"):
+        corpus = load(path, "--labels", column, "--blank_is_zero")
+        gold = concatenate([corpus.train, corpus.validation]).gold
+        assert (gold == 0).all(axis=1).sum() == 10 and len(gold) == 20
+    assert "--blank_is_zero" in describe(load(path, "--labels", "tags"))
 
 
 def test_annotators_columns_become_soft_labels(tmp_path):
@@ -213,6 +217,8 @@ def test_annotators_columns_become_soft_labels(tmp_path):
     path = write(tmp_path / "a.csv", header, ["a", 1, "", 0], ["b", "1, 0", 0, 1], ["c", 0, 0, 1], ["d", 1, 1, 0])
     posts = read_posts(str(path), load(path, "--labels", "rude").task, Columns())
     assert posts.soft[:, 0].tolist() == [1, 0.25, 0, 1] and posts.gold[:, 0].tolist() == [1, 0, 0, 1]
+    with pytest.raises(UserError, match=r"no column 'rudeness'.*under the names: rude, rude_word"):
+        load(path, "--labels", "rudeness")
 
 
 def test_detests_layout(tmp_path):

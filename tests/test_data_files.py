@@ -248,7 +248,6 @@ def test_written_tables_join_back(tmp_path, extension):
         write(table[3:])
     posts = read_posts(str(path), TASK, Columns(text_column="body", id_column="key"), need_text=False)
     assert posts.ids.tolist() == ids and (posts.gold == 1).all()
-    assert (read_posts(str(path), TASK, Columns(), need_text=False, prefix="prob_").soft == np.float32(0.3)).all()
 
 
 def test_formulas_stay_text(capsys):

@@ -54,7 +54,7 @@ def _refuse_pointless(corpus: Corpus, positives: np.ndarray) -> None:
     if not len(targets) or not (np.fmax.reduce(targets) > np.fmin.reduce(targets)).any():
         raise UserError(
             f"All {len(targets):,} training rows have the same {listing(task.labels)}, so there is nothing to learn. "
-            "Training needs positives and negatives, and a blank cell is unknown, not 0. "
+            "Training needs positives and negatives, and a blank cell is unknown unless you pass --blank_is_zero. "
             "Check the labels, or raise --max_train_samples."
         )
     if task.column and len(task.labels) > 10 and positives.max() <= 1:
@@ -90,7 +90,9 @@ def _repeats(splits: dict[str, Posts]) -> Iterator[str]:
 
     overlaps = []
     for first, second in combinations(splits, 2):
-        if texts := np.isin(keys[second], keys[first][keys[first] != 0]).sum():
+        # np.isin takes ten times as long a row on a million hashes as on a hundred thousand.
+        known, sought = np.sort(keys[first]), np.sort(keys[second][keys[second] != 0])
+        if texts := (np.searchsorted(known, sought, "right") > np.searchsorted(known, sought)).sum():
             overlaps.append(f"{texts:,} {second} texts are also in {first}")
         ours, theirs = splits[first].groups, splits[second].groups
         if ours is not None and theirs is not None and (groups := set(ours).intersection(theirs) - {""}):

@@ -12,7 +12,7 @@ import numpy as np
 from polarkit.data.download import REPOSITORY, polar_folder
 from polarkit.data.flags import Columns
 from polarkit.data.ids import given_ids
-from polarkit.data.labels import has_label, infer_task
+from polarkit.data.labels import has_label, infer_task, voted_labels
 from polarkit.data.languages import WITHOUT_MANIFESTATIONS, normalise
 from polarkit.data.layouts import SPLIT_NAMES, files_to_score, files_to_train, locate, subtask_folders
 from polarkit.data.posts import Posts, concatenate
@@ -94,6 +94,8 @@ def load_corpus(args: argparse.Namespace) -> Corpus:
     if missing := [code for code in columns.languages or () if normalise(code) not in set(train.langs)]:
         raise no_rows(source, replace(columns, languages=tuple(missing)))
     train = _usable(train, "train", notes)
+    if not named and task.kind != "exclusive" and np.isnan(splits[0].gold).any():
+        notes.append("Blank label cells count as unknown. If they mean that the label is absent, pass --blank_is_zero.")
     if not _labelled(_narrow(train, read_as, task)).any():
         raise UserError(f"{source} has no training row with both a text and a value in {listing(label_names(task))}.")
     if len(validation) and not _labelled(_narrow(validation, read_as, task)).any():
@@ -180,7 +182,10 @@ def _require_labels(tables: Sequence[Table], parts: Sequence[Task], for_training
             missing = [name for name in label_names(part) if not has_label(table, name)]
             unannotated = part == TASKS["polarmanifest"] and table.language in WITHOUT_MANIFESTATIONS
             if missing and (len(missing) < len(label_names(part)) or (for_training and not unannotated)):
-                table.require(missing[0], f"Add it, or check {'--task' if part.campaign else '--labels'}.")
+                remedy = f"Add it, or check {'--task' if part.campaign else '--labels'}."
+                if voted := voted_labels(table):
+                    remedy += f" Annotators' columns are averaged under the names: {listing(voted, 30)}."
+                table.require(missing[0], remedy)
 
 
 def _read_extra(source: str, task: Task, columns: Columns) -> Posts:
@@ -194,7 +199,8 @@ def _read_extra(source: str, task: Task, columns: Columns) -> Posts:
     reader = Reader(task, columns, unique_ids=False, checked=task)
     for table in tables:
         flags = {name: getattr(columns, name) for name in ("text_column", "id_column", "language_column")}
-        reader.columns = Columns(**{name: given for name, given in flags.items() if given and table.find(given)})
+        flags = {name: given for name, given in flags.items() if given and table.find(given)}
+        reader.columns = Columns(**flags, blank_is_zero=columns.blank_is_zero)
         posts = reader.convert(table)
         origin = table.find("source_id")
         origins = np.array(given_ids(table, origin), object) if origin else posts.ids
@@ -216,7 +222,7 @@ def _labelled(posts: Posts) -> np.ndarray:
 def _usable(posts: Posts, name: str, notes: list[str]) -> Posts:
     has_text = np.array([bool(text.strip()) for text in posts.texts], bool)
     labelled = _labelled(posts)
-    for lacking, what in ((~has_text, "text"), (has_text & ~labelled, "known label (a blank cell is unknown)")):
+    for lacking, what in ((~has_text, "text"), (has_text & ~labelled, "known label")):
         if lacking.any():
             notes.append(f"Left out {lacking.sum():,} {name} rows with no {what}.")
     return posts if has_text.all() and labelled.all() else posts.take(has_text & labelled)

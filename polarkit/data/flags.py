@@ -18,6 +18,7 @@ class Columns:
     encoding: str = "utf-8"
     input_format: str | None = None
     literal_quotes: bool = False
+    blank_is_zero: bool = False
     sheet: str | None = None
     dataset_config_name: str | None = None
 
@@ -55,6 +56,7 @@ def add_column_flags(parser: argparse.ArgumentParser) -> None:
     add("--encoding", help="for a file in a legacy code page, such as cp1252; UTF-8 and UTF-16 need no flag")
     add("--input_format", choices=("csv", "jsonl", "lines"), help="for standard input, or a misleading extension")
     add("--literal_quotes", action="store_true", help="quotes are part of the text, as in many TSV files")
+    add("--blank_is_zero", action="store_true", help="a blank label cell means 0 or an empty list, not unknown")
     add("--sheet", help="the worksheet, where a workbook has several that fit")
     add("--dataset_config_name", help="the subfolder, where a data set has several sets of splits")
 

@@ -275,7 +275,7 @@ def _workbook(file: Path, columns: Columns, expected: Collection[str], rows_per_
                     f"{file} has no sheet {columns.sheet!r}. Give --sheet one of: {listing(book.sheet_names)}."
                 )
             for title in [columns.sheet] if columns.sheet else book.sheet_names:
-                cells = book.get_sheet_by_name(title).to_python(skip_empty_area=False)
+                cells = book.get_sheet_by_name(title, load_merged_cells=False).to_python(skip_empty_area=False)
                 if rows := [[as_text(cell) for cell in row] for row in cells]:
                     sheets[title] = rows, header_row(rows[:HEAD_ROWS], expected)
     except CalamineError as error:

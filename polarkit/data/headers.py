@@ -56,7 +56,7 @@ def find_roles(table: Table, columns: Columns, labels: Collection[str], need_tex
             if plain(given) in ("", "none") and not required:
                 return None
             # A prediction table has no text and calls its ids `id`, whatever the flags say of the gold file.
-            if need_text or table.find(given):
+            if need_text or role not in ("text", "id") or table.find(given):
                 return table.require(given, f"Check --{role}_column.")
         found = [column for name in usual if (given or name not in taken) and (column := table.find(name))]
         if found and plain(found[0]) in (role, usual[0]):
@@ -66,7 +66,7 @@ def find_roles(table: Table, columns: Columns, labels: Collection[str], need_tex
             return found[0]
         if required:
             doubt = f"could have its text in any of: {listing(found)}"
-            lack = f"has no column 'text'. Its columns are: {listing(table.header)}"
+            lack = f"has no column 'text'. Its columns are: {listing(table.header, 20)}"
             raise UserError(
                 f"{table.file} {doubt if found else lack}. Name the right one with --text_column"
                 + ("." if found else ", or add a header row if there is none.")

@@ -16,8 +16,8 @@ _ROUNDED = re.compile(r"^\d[.,]\d+[eE]\+\d\d$")
 
 def digests(strings: Iterable[str]) -> np.ndarray:
     """64-bit hashes that are the same in every process and release."""
-    joined = b"".join([blake2b(string.encode(), digest_size=8).digest() for string in strings])
-    return np.frombuffer(joined, ">u8").astype(np.uint64)
+    hashes = np.fromiter((blake2b(string.encode(), digest_size=8).digest() for string in strings), "S8")
+    return hashes.view(">u8").astype(np.uint64)
 
 
 class Occurrences:

@@ -105,6 +105,12 @@ def vote_columns(table: Table, label: str) -> list[str]:
     return [column for column in table.header if pattern.fullmatch(plain(column))]
 
 
+def voted_labels(table: Table) -> list[str]:
+    """The labels that have such columns."""
+    pattern = re.compile(f"^{_VOTER}[_.]|[_.]{_VOTER}$", re.IGNORECASE)
+    return list(dict.fromkeys(pattern.sub("", column) for column in table.header if pattern.search(column)))
+
+
 def has_label(table: Table, label: str) -> bool:
     return bool(table.find(label) or vote_columns(table, label))
 

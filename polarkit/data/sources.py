@@ -14,7 +14,7 @@ from polarkit.data.flags import Columns
 from polarkit.data.formats import MAX_TEXT_LENGTH, ROWS_PER_CHUNK, read_file
 from polarkit.data.headers import expected_names, find_roles
 from polarkit.data.ids import Occurrences, digests, given_ids, hash_ids
-from polarkit.data.labels import Complaint, read_columns, read_named, refuse
+from polarkit.data.labels import Complaint, has_label, read_columns, read_named, refuse
 from polarkit.data.languages import language_of, normalise
 from polarkit.data.layouts import files_to_score, locate, subtask_folders
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, concatenate
@@ -63,11 +63,10 @@ class Reader:
         need_text: bool = True,
         unique_ids: bool = True,
         checked: Task | None = None,
-        prefix: str = "",
         said: set[str] | None = None,
     ) -> None:
         """A cell that is no label is refused in the columns of `checked`. In others it is unknown, with a note."""
-        self.task, self.columns, self.checked, self.prefix = task, columns, checked, prefix
+        self.task, self.columns, self.checked = task, columns, checked
         self.need_text, self.unique_ids = need_text, unique_ids
         self.said = set() if said is None else said
         self.seen_texts, self.seen_ids = Occurrences(), Occurrences()
@@ -133,14 +132,19 @@ class Reader:
             self.say(f"{message.split('. ')[0]}. Such cells count as unknown.", "unreadable labels")
 
         complain: Complaint = refuse if self.checked and task in self.checked.parts else overlook
-        # A prediction table has a column for each class, and may carry the gold column beside them.
-        if not table.find(f"prob_{task.labels[0]}") and not self.prefix:
-            if task.column and (column := table.find(task.column)):
-                return read_named(table, column, task, complain), None
-            if task.metric == "icm" and not table.find(task.labels[-1]):
-                return detests.read_implicitness(table, complain)
-        hard = task.campaign == "polar" and self.need_text
-        gold, soft = read_columns(table, [self.prefix + label for label in task.labels], complain, hard)
+        if task.column and (column := table.find(task.column)):
+            gold = read_named(table, column, task, complain)
+            return np.nan_to_num(gold) if self.columns.blank_is_zero and task.kind != "exclusive" else gold, None
+        # A prediction table has a column for each class, and the corpus has none for NoStereotype.
+        if task.metric == "icm" and not table.find(task.labels[-1]):
+            return detests.read_implicitness(table, complain)
+        gold, soft = read_columns(table, task.labels, complain, hard=task.campaign == "polar" and self.need_text)
+        if self.columns.blank_is_zero:
+            # A column that is absent altogether stays unknown.
+            blank = np.isnan(gold) & [has_label(table, label) for label in task.labels]
+            gold[blank] = 0
+            if soft is not None:
+                soft[blank] = 0
         if task.kind == "exclusive" and soft is not None:
             gold = np.where(np.isnan(soft), soft, task.decide(soft))
         return gold, soft
@@ -192,15 +196,14 @@ def _layers(path: Path, task: Task | None) -> list[Path]:
     return wanted or list(folders.values())[:1] or [path]
 
 
-def read_posts(source: str, task: Task | None, columns: Columns, *, need_text: bool = True, prefix: str = "") -> Posts:
+def read_posts(source: str, task: Task | None, columns: Columns, *, need_text: bool = True) -> Posts:
     """A file or one split's folder. Gold is NaN where its columns are absent.
 
-    For a prediction table pass `need_text=False`: its 0/1 columns come back as `gold`, and with `prefix="prob_"` its
-    probabilities come back as `column("soft")`.
+    With `need_text=False`, ids can stand in for texts, as in a file of gold labels or a prediction table.
     """
     layers, said = [], set[str]()
     for path in _layers(locate(source, columns), task):
-        reader = Reader(task, columns, need_text=need_text, checked=task, prefix=prefix, said=said)
+        reader = Reader(task, columns, need_text=need_text, checked=task, said=said)
         if files := reader.whole(file_tables(files_to_score(path), path, columns, label_names(task))):
             layers.append(concatenate(files))
     if layers:

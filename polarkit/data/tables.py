@@ -1,6 +1,7 @@
 """Some rows of one file, whatever its format, with what a message needs to point at a cell."""
 
 import datetime
+import difflib
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -69,7 +70,10 @@ class Table:
     def require(self, name: str, remedy: str) -> str:
         column = self.find(name)
         if column is None:
-            raise UserError(f"{self.file} has no column {name!r}. Its columns are: {listing(self.header)}. {remedy}")
+            # In a wide file, the column that was meant must not be among those left unlisted.
+            near = difflib.get_close_matches(name, self.header, cutoff=0.5)
+            shown = listing(dict.fromkeys([*near, *self.header]))
+            raise UserError(f"{self.file} has no column {name!r}. Its columns are: {shown}. {remedy}")
         return column
 
     def cells(self, column: str) -> Sequence[str]:
