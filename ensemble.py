@@ -87,6 +87,8 @@ def check_flags(args: argparse.Namespace) -> None:
         raise UserError(f"--method {args.method} takes no --weights. Leave them out, or use --method weighted.")
     if args.weights and len(args.weights) != len(args.members):
         raise UserError(f"--weights has {len(args.weights)} values for {len(args.members)} members. Give one each.")
+    if not args.data and Columns.from_args(args) != Columns():
+        raise UserError("Flags such as --languages only say how to read --data. The members decide the fit's rows.")
     for ref in filter(lambda ref: Path(ref).exists(), args.members):
         if Path(ref).resolve() in (args.output_dir.resolve(), args.output_dir.resolve() / "probabilities"):
             raise UserError(f"{ref} is a member, so it can't also be the --output_dir. Choose another.")

@@ -238,6 +238,7 @@ def test_a_faulty_member_gets_one_message_and_no_output(tmp_path, runs, split, c
         ("--weights 1,2", "2 values for 3 members"),
         ("--weights 1,2,3 --method stack", "takes no --weights"),
         ("--task polardetect", "No member has probabilities for polarization"),
+        ("--languages eng", "only say how to read --data"),
         ("m0", "are the same member"),
         ("nowhere", "nowhere does not exist"),
         ("--push_to_hub --hub_model_id alice/all", "nobody else could apply"),

@@ -8,6 +8,7 @@ import numpy as np
 from polarkit.combining.alignment import Aligned
 from polarkit.combining.rows import Languages, Rows
 from polarkit.combining.rules import Method, Rule, Settings, calibrate_members, fit_rules, join_rules
+from polarkit.combining.thresholds import Floors
 from polarkit.metrics import bootstrap_scores, score_split
 from polarkit.probabilities import Probabilities
 from polarkit.tasks import Task
@@ -45,7 +46,10 @@ def fit_ensemble(settings: Settings, asked: Method, names: Sequence[str], aligne
     chosen = dict.fromkeys(task.parts, next(iter(methods)))
     notes: list[str] = []
     if asked.name == "auto" and len(names) > 1:
-        chosen, notes = _choose(task, methods, rows, prob, pred)
+        # Under a floor, the method that missed it furthest would have the best F1.
+        unfloored = replace(settings, floors=Floors())
+        judged = cross_fit(unfloored, list(methods.values()), rows) if settings.floors else (prob, pred)
+        chosen, notes = _choose(task, methods, rows, *judged)
 
     outputs, place, start = {}, np.argsort(order), 0
     for name, table in fitting.items():
