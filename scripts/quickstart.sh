@@ -1,0 +1,55 @@
+#!/usr/bin/env bash
+# Installs polarkit, trains a small multilingual encoder and a TF-IDF model, ensembles them, and scores new posts.
+#
+#   scripts/quickstart.sh [DATA]     DATA is a folder in POLAR's layout (default: the bundled sample)
+#
+# It writes to runs/quickstart in the checkout, and replaces what an earlier quickstart left there.
+
+set -euo pipefail
+case ${1:-} in -h | --help) sed -n '2,/^$/s/^# \{0,1\}//p' "$0" && exit ;; esac
+if (($# > 1)) || [[ $# == 1 && ! -d $1 ]]; then
+    echo "error: DATA must be one folder, with train/<lang>.csv inside. Got: $*" >&2
+    exit 1
+fi
+data=examples/sample
+(($# == 0)) || data=$(cd "$1" && pwd)
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+scripts/install.sh
+export PATH=$PWD/.venv/bin:$PATH
+out=runs/quickstart
+
+step() {
+    printf '\n== %s\n$ %s\n' "$1" "${*:2}"
+    "${@:2}"
+}
+
+# The limits keep all of POLAR within five minutes on two CPU cores. Members must share their evaluation rows.
+common=(--task polar --data "$data" --max_eval_samples 660 --overwrite_output_dir)
+
+step "1/5 Fine-tune a small encoder" accelerate launch train.py "${common[@]}" --output_dir $out/minilm \
+    --model sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2 \
+    --max_train_samples 660 --num_train_epochs 3 --max_length 96
+step "2/5 Train the TF-IDF member" python train.py "${common[@]}" --output_dir $out/tfidf \
+    --model tfidf --max_train_samples 20000
+step "3/5 Ensemble them" python ensemble.py $out/minilm $out/tfidf --output_dir $out/ensemble --overwrite_output_dir
+step "4/5 Score new posts" python predict.py --model $out/ensemble --input examples/new_posts.csv \
+    --keep_columns text --output $out/new_posts_scored.csv
+
+printf '\n== 5/5 Load the encoder with transformers alone\n'
+python - $out/minilm <<'PYTHON'
+import sys
+
+from transformers import pipeline
+
+classify = pipeline("text-classification", model=sys.argv[1])
+posts = ["Lanternists are liars and thieves, all of them.", "Mañana hay mercado en la plaza, si no llueve."]
+for post, labels in zip(posts, classify(posts, top_k=None, truncation=True)):
+    print(post, *(f"{label['label']} {label['score']:.2f}" for label in labels[:3]), sep="\n    ")
+PYTHON
+
+printf '\nDone. See %s and %s.\n' "$PWD/$out/new_posts_scored.csv" "$PWD/$out/ensemble/report.html"
+if (($# == 0)); then
+    echo "The sample is tiny, model-written and model-labelled: scores on it are no benchmark."
+else
+    echo "These models saw only part of the data, so their scores are no benchmark. See docs/results.md."
+fi
