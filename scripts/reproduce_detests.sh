@@ -43,11 +43,11 @@ encoder=(--loss bce --num_train_epochs 10 --patience 10 --max_length 512 --warmu
 general=("${encoder[@]}" --learning_rate 5e-5 --per_device_train_batch_size 16)
 hate=("${encoder[@]}" --learning_rate 3e-5 --per_device_train_batch_size 32)
 
-member svm raw ".740 (cross-validation)" --model svm
-member svm clean ".755 (cross-validation)" --model svm
+member svm raw ".740 (not on test)" --model svm
+member svm clean ".755 (not on test)" --model svm
 member svm context "" --model svm
-member forest raw ".775 (cross-validation)" --model forest
-member forest clean ".785 (cross-validation)" --model forest
+member forest raw ".775 (not on test)" --model forest
+member forest clean ".785 (not on test)" --model forest
 member forest context "" --model forest
 if [[ $word_vectors ]]; then
     member lstm raw ".780 (not on test)" --model lstm --word_vectors "$word_vectors" \

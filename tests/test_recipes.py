@@ -64,7 +64,7 @@ def score_of(run_folder, split, task):
 def test_yeze_runs_to_its_submissions_and_resumes(folder):
     data, out = polar_folder(folder / "data", (24, 10, 10), ("hin", "zho")), folder / "runs"
     backbones = ["--xlmr", tiny_backbone(folder / "a"), "--mdeberta", tiny_backbone(folder / "b", "deberta-v2")]
-    argv = ["--small", "--data", data, f"--output_dir={out}", *backbones, "--", "--max_length", "32"]
+    argv = ["--small", "--data", data, f"--output_dir={out}", *backbones]
     table = run("reproduce_yeze.sh", folder, *argv)
     tasks = ("polardetect", "polartype", "polarmanifest")
     scores = [score_of(out / f"ensemble-{task}", "test", task) for task in tasks]
@@ -86,7 +86,7 @@ def test_detests_runs_on_the_sample_through_every_ensemble(folder, monkeypatch):
     monkeypatch.setattr(forest, "TREES", 5)
     monkeypatch.setattr(search, "FOLDS", 2)
     out = folder / "runs"
-    argv = ["--small", "--output_dir", out, "--backbone", tiny_backbone(folder / "a"), "--", "--max_length", "32"]
+    argv = ["--small", "--output_dir", out, "--backbone", tiny_backbone(folder / "a")]
     table = run("reproduce_detests.sh", folder, *argv)
     assert {"svm, raw text", "forest, clean text", "lstm, raw text", "xlmr, context text"} < {r[0] for r in table if r}
     test = read_probabilities(out / "stack/probabilities")["test"]
