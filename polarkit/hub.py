@@ -107,6 +107,7 @@ def _download(ref: str, repo_type: str, patterns: list[str] | None = None) -> So
     if not named:
         raise UserError(f"{ref} does not exist. Name a folder, or a Hub repo as USER/NAME or USER/NAME@REVISION.")
     from huggingface_hub import HfApi, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
     repo_id, revision = named.groups()
     fetch = functools.partial(
@@ -124,7 +125,8 @@ def _download(ref: str, repo_type: str, patterns: list[str] | None = None) -> So
                 raise fault from None
             print(f"Using the cached {repo_id}@{folder.name}, since the Hub gave no newer answer.", file=sys.stderr)
             return Source(folder, repo_id, folder.name)
-    with hub_errors(ref):
+    # A few small files need no progress bar.
+    with hub_errors(ref), disable_progress_bars() if patterns else contextlib.nullcontext():
         folder = Path(retrying(fetch))
     return Source(folder, repo_id, folder.name)
 
@@ -188,12 +190,15 @@ def _explain(error: BaseException, ref: str) -> str | None:
         remedy = {
             401: f"It did not accept your token: {login}.",
             403: "Your token lacks the permission. Check the user name, and use a token with access to that repo.",
+            412: "Someone else pushed to it at the same moment.",
             429: "You have reached its rate limit. Wait a few minutes and try again.",
         }.get(status, "The fault is on its side. Try again later." if status >= 500 else error.server_message or "")
         return f"The Hub answered {status} for {ref}. {remedy}"
     # httpx's own status error is the cause of each HfHubHTTPError, and says less.
     if isinstance(error, errors.HTTPError) and not hasattr(error, "response"):
         return f"The connection to the Hub failed for {ref} ({error}). Check the network and try again."
-    if isinstance(error, errors.OfflineModeIsEnabled | errors.LocalEntryNotFoundError):
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return f"{ref} needs the Hub, and HF_HUB_OFFLINE is set. Check the name, or unset that."
+    if isinstance(error, errors.LocalEntryNotFoundError):
         return f"{ref} is neither a local path nor in the cache, and the Hub is out of reach. Is HF_HUB_OFFLINE set?"
     return None

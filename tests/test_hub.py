@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import shutil
 
 import numpy as np
@@ -147,6 +148,17 @@ def test_other_work_is_replaced_only_when_asked_and_then_leaves_no_stale_file(hu
     assert hub.repos[DATASET].refs["main"] == before
     publishing.push(flags("--hub_overwrite"), second)
     assert "train.parquet" not in hub.repos[DATASET].files
+
+
+def test_a_commit_that_lands_during_the_upload_is_not_overwritten(hub, run, monkeypatch):
+    def someone_else_pushes(request):
+        if re.search("models/.*/commit", request):
+            hub.repos[MODEL].commit({"run.json": b"theirs"})
+
+    monkeypatch.setattr(hub, "next_fault", someone_else_pushes)
+    with pytest.raises(UserError, match="Someone else pushed"):
+        publishing.push(flags(), run)
+    assert hub.repos[MODEL].files == {"run.json": b"theirs"}
 
 
 def test_pushing_the_same_run_again_changes_nothing(hub, run):
