@@ -58,8 +58,9 @@ if [[ $convabuse ]]; then
         for variant in hard-raw soft-raw soft-context; do
             targets=${variant%-*} text=${variant#*-} name=convabuse/$task-$variant
             for seed in ${seeds//,/ }; do
+                # The default loss depends on the targets, so it is fixed here, to leave them the only difference.
                 train "$name-seed$seed" --task $task --data "$converted" --model "${encoders[0]}" --seed "$seed" \
-                    --targets "$targets" --text_preparation "$text"
+                    --loss bce --targets "$targets" --text_preparation "$text"
                 ensemble "$name-calibrated$seed" "$output_dir/$name-seed$seed"
             done
             rows+=(--row "$targets labels, $text" "$name-seed*" --row "the same, calibrated" "$name-calibrated*")
