@@ -116,7 +116,7 @@ def train_network(study: Study, job: Job, epochs: float, workspace: Workspace, a
     import torch
 
     from polarkit.models.devices import memory_advice, to_device
-    from polarkit.training.graphs import Replayed
+    from polarkit.training.graphs import replaying
     from polarkit.training.jobs import Result
     from polarkit.training.learner import Learner
     from polarkit.training.monitor import Monitor
@@ -139,15 +139,15 @@ def train_network(study: Study, job: Job, epochs: float, workspace: Workspace, a
                 loss = learner.loss(network(batch["inputs"]), batch["pushes"])
                 accelerator.backward(loss)
             losses.append(loss.detach())
-        clip_gradients(accelerator, optimizer, args.max_grad_norm)
+        clip_gradients(accelerator, network, optimizer, args.max_grad_norm)
         optimizer.step()
         optimizer.zero_grad()
         return torch.stack(losses).sum()
 
-    run_step = Replayed(take_step) if feed.fixed else take_step
+    stepping = replaying(take_step, learner.model, optimizer) if feed.fixed else contextlib.nullcontext(take_step)
     network.train()
     with memory_advice(OUT_OF_MEMORY):
-        with Monitor(accelerator, state, feed, args, job.name) as monitor:
+        with stepping as run_step, Monitor(accelerator, state, feed, args, job.name) as monitor:
             while history.step < total and history.stale_epochs < args.patience:
                 learner.seed_step(history.step)
                 set_rates(optimizer, rate_factor(history.step, total, args.warmup_ratio))

@@ -1,6 +1,8 @@
 """Mistakes that the user can mend, and how a script ends on one."""
 
 import functools
+import os
+import sys
 from collections.abc import Callable
 from typing import ParamSpec
 
@@ -18,6 +20,10 @@ def without_traceback(main: Callable[P, None]) -> Callable[P, None]:
     def guarded(*args: P.args, **kwargs: P.kwargs) -> None:
         try:
             main(*args, **kwargs)
+        except BrokenPipeError:
+            # A reader such as `head` has all that it wants. Python's own last flush must not complain either.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise SystemExit(141) from None
         except (UserError, OSError) as error:
             raise SystemExit(f"error: {error}") from None
         except KeyboardInterrupt:

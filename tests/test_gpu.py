@@ -94,3 +94,23 @@ def test_prediction_repeats_the_stored_probabilities_and_is_near_fp32(job, tmp_p
     half, exact = (probabilities(predicted(run, job["data"] / "test", fp32=fp32)) for fp32 in (None, True))
     np.testing.assert_allclose(half, probabilities(stored(run)), atol=1e-6)
     np.testing.assert_allclose(half, exact, atol=0.01)
+
+
+def test_shadowed_matrices_take_the_stock_optimizers_steps():
+    from polarkit.training.shadows import shadowed
+
+    layer, twin = torch.nn.Linear(70, 50, bias=False, device=CUDA), torch.nn.Linear(70, 50, bias=False, device=CUDA)
+    twin.load_state_dict(layer.state_dict())
+    ours, stock = (
+        torch.optim.AdamW(own.parameters(), torch.tensor(1e-2, device=CUDA), fused=True, capturable=True)
+        for own in (layer, twin)
+    )
+    ours.grad_scale = torch.tensor(2.0, device=CUDA)
+    with shadowed(layer, ours):
+        for _ in range(20):
+            layer.shadow.grad = torch.randn_like(layer.shadow)
+            twin.weight.grad = layer.shadow.grad.float() / 2
+            ours.step()
+            stock.step()
+        assert torch.equal(layer.shadow, layer.weight.bfloat16())
+    torch.testing.assert_close(layer.state_dict(), twin.state_dict(), atol=2e-5, rtol=0)

@@ -1,12 +1,21 @@
 """Replaying a whole training step as a CUDA graph. On short posts, launching its kernels takes longer than they do."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 Step = Callable[[list[dict[str, Any]]], torch.Tensor]
+
+
+@contextlib.contextmanager
+def replaying(step: Step, model: Any, optimizer: Any) -> Iterator[Step]:
+    from polarkit.training.shadows import shadowed
+
+    with shadowed(model.base_model.encoder, optimizer.optimizer):
+        yield Replayed(step)
 
 
 class Replayed:

@@ -26,8 +26,8 @@ from polarkit.training.study import Study
 
 # Tokens in one forward and backward pass. A larger step accumulates.
 GPU_BUDGET, CPU_BUDGET = 8192, 2048
-# Compiling takes some 20 seconds and saves about a tenth, so it needs a run of minutes: this many tokens times weights.
-WORTH_COMPILING = 3e15
+# Compiling takes some 15 seconds and saves a sixth. A run of this many tokens times weights repays that on an H100.
+WORTH_COMPILING = 2.5e15
 # From this many weights, a frozen backbone is worth keeping in bf16.
 LARGE = 5e8
 

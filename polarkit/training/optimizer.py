@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from polarkit.models.devices import DTYPES
+
 
 def make_optimizer(model: Any, args: argparse.Namespace) -> torch.optim.AdamW:
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
@@ -44,11 +46,13 @@ def set_rates(optimizer: Any, factor: float) -> None:
             group["lr"] = group["peak"] * factor
 
 
-def clip_gradients(accelerator: Any, optimizer: Any, max_norm: float) -> None:
-    weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
+def clip_gradients(accelerator: Any, model: Any, optimizer: Any, max_norm: float) -> None:
+    weights = [weight for weight in model.parameters() if weight.grad is not None]
     if accelerator.scaler or accelerator.device.type not in ("cpu", "cuda"):
         accelerator.clip_grad_norm_(weights, max_norm)
     else:
+        # One call for each type stays on the fused path, and a norm in bf16 would have only three digits.
+        gradients = [[weight.grad for weight in weights if weight.dtype == dtype] for dtype in DTYPES.values()]
+        norms = [norm for alike in gradients if alike for norm in torch._foreach_norm(alike, dtype=torch.float32)]
         # Fused AdamW divides the gradients by this as it reads them. The slot is fp16's, which is unused here.
-        norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights])
-        optimizer.optimizer.grad_scale = (norm / max_norm).clamp(min=1)
+        optimizer.optimizer.grad_scale = (torch.stack(norms).norm() / max_norm).clamp(min=1)

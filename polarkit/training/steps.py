@@ -64,7 +64,7 @@ class Feed:
         self.most_rows = 8 * math.ceil(max(map(len, plan.steps)) / 8)
         self.grain = SHAPE_GRAIN if args.per_device_train_batch_size else args.tokens_per_step
         # A CUDA graph replays one batch of fixed shape, with no other process to wait for.
-        self.fixed = batcher.kernel and process_count() == 1 and self.sizes.max() <= batcher.budget
+        self.fixed = batcher.kernel and process_count() == 1 and int(self.sizes.max()) <= batcher.budget
 
     def batches(self, step: int) -> list[dict[str, Any]]:
         """Each has the model's "inputs" and the loss's "pushes". Their gradients add up to this process's share."""
