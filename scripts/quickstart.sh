@@ -11,8 +11,13 @@ if (($# > 1)) || [[ $# == 1 && ! -d $1 ]]; then
     echo "error: DATA must be one folder, with train/<lang>.csv inside. Got: $*" >&2
     exit 1
 fi
+# The row limits keep all of POLAR within five minutes on two CPU cores. The sample is far below them.
 data=examples/sample
-(($# == 0)) || data=$(cd "$1" && pwd)
+encoder_limits=(--max_train_samples 660 --max_length 96)
+if (($#)); then
+    data=$(cd "$1" && pwd)
+    encoder_limits+=(--num_train_epochs 3)
+fi
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 scripts/install.sh
 export PATH=$PWD/.venv/bin:$PATH
@@ -23,12 +28,11 @@ step() {
     "${@:2}"
 }
 
-# The limits keep all of POLAR within five minutes on two CPU cores. Members must share their evaluation rows.
+# Members must share their evaluation rows.
 common=(--task polar --data "$data" --max_eval_samples 660 --overwrite_output_dir)
 
 step "1/5 Fine-tune a small encoder" accelerate launch train.py "${common[@]}" --output_dir $out/minilm \
-    --model sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2 \
-    --max_train_samples 660 --num_train_epochs 3 --max_length 96
+    --model sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2 "${encoder_limits[@]}"
 step "2/5 Train the TF-IDF member" python train.py "${common[@]}" --output_dir $out/tfidf \
     --model tfidf --max_train_samples 20000
 step "3/5 Ensemble them" python ensemble.py $out/minilm $out/tfidf --output_dir $out/ensemble --overwrite_output_dir

@@ -1,0 +1,96 @@
+"""polarkit as users install it, run outside the checkout. The dependencies are borrowed from this environment."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tomllib
+import venv
+import zipfile
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from tiny import tiny_backbone
+
+ROOT = Path(__file__).parent.parent
+SOURCES = ["polarkit", "train.py", "ensemble.py", "predict.py", "pyproject.toml", "README.md", ".gitignore"]
+ALONE = ["--no-deps", "--no-build-isolation", "--no-index", "--quiet"]
+
+
+def call(*words, cwd=None):
+    done = subprocess.run([str(word) for word in words], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """A git repository of the working tree's sources, so that uncommitted changes are tested too."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in SOURCES:
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, folder / name)
+    git = ["git", "-C", folder, "-c", "user.name=Test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=0"]
+    for words in (["init"], ["add", "."], ["commit", "-m", "Sources"]):
+        call(*git, *words)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    call(sys.executable, "-m", "pip", "wheel", *ALONE, "--wheel-dir", folder, repository)
+    return next(folder.glob("*.whl"))
+
+
+def install(requirement, folder):
+    """Make an environment whose only polarkit is the installed one, and return its folder of commands."""
+    venv.create(folder, symlinks=True)
+    site = next(folder.glob("lib/*/site-packages"))
+    # Python reads no .pth file in a folder that is added this way, so the checkout stays out of reach.
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    call(folder / "bin" / "python", "-m", "pip", "install", *ALONE, "--no-compile", requirement, cwd=folder)
+    return folder / "bin"
+
+
+def test_the_wheel_holds_the_whole_package_and_nothing_beside_it(repository, wheel):
+    names = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    package = set(call("git", "-C", repository, "ls-files", "polarkit").splitlines())
+    assert names == package | {f"polarkit/{script}.py" for script in ("train", "ensemble", "predict")}
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_trains_ensembles_and_predicts(source, repository, wheel, tmp_path):
+    commands = install(wheel if source == "wheel" else f"git+{repository.as_uri()}", tmp_path / "env")
+    work = shutil.copytree(ROOT / "examples", tmp_path / "work")
+    data = ["--task", "polartype", "--data", "sample", "--output_dir", "run"]
+    # Starting torch is most of this test's time, so only one install trains a network.
+    if source == "wheel":
+        launch = [commands / "python", "-m", "accelerate.commands.accelerate_cli", "launch", "-m", "polarkit.train"]
+        call(*launch, *data, "--model", tiny_backbone(tmp_path / "backbone"), "--max_steps", 8, cwd=work)
+    else:
+        call(commands / "polarkit-train", *data, "--model", "tfidf", cwd=work)
+    call(commands / "polarkit-ensemble", "run", "--method", "soft", "--output_dir", "both", cwd=work)
+    call(commands / "polarkit-predict", "--model", "both", "--input", "new_posts.csv", "--output", "out.csv", cwd=work)
+    scored = pd.read_csv(work / "out.csv")
+    assert list(scored["id"]) == list(pd.read_csv(work / "new_posts.csv")["id"])
+    assert scored["prob_political"].between(0, 1).all()
+    assert str(tmp_path) in call(commands / "python", "-c", "import polarkit; print(polarkit.__file__)", cwd=work)
+
+
+def test_every_dependency_is_pinned_within_its_range():
+    lines = (ROOT / "requirements.txt").read_text().splitlines()
+    pins = dict(line.split("==") for line in lines if "==" in line)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for needed in map(Requirement, project["dependencies"] + project["optional-dependencies"]["int8"]):
+        assert pins[canonicalize_name(needed.name)] in needed.specifier
+
+
+def test_the_sample_has_distinct_posts_and_both_values_of_every_label_in_every_file():
+    tables = [pd.read_csv(file, index_col=["id", "text"]) for file in (ROOT / "examples" / "sample").glob("*/*.csv")]
+    assert len(tables) == 12 and all((table.nunique() == 2).all() for table in tables)
+    posts = pd.concat(tables)
+    assert posts.index.get_level_values("text").is_unique
+    assert (posts.max(axis=1) == posts["polarization"]).all()
