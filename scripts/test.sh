@@ -6,7 +6,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 scripts/install.sh requirements-dev.txt
 export PATH=$PWD/.venv/bin:$PATH
 
-if ! command -v chromium >/dev/null; then
+if [[ -z $(type -P chromium chromium-browser google-chrome) ]]; then
     # Only as root, as in a container: a test script should not ask for a password.
     { ((EUID == 0)) && apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq chromium; } >/dev/null ||
         echo "Chromium is not installed, so the tests of the report pages will be skipped." >&2

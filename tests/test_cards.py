@@ -42,6 +42,11 @@ def test_a_card_claims_no_licence_or_language_that_it_does_not_know(tmp_path):
     assert (card.data.license, card.data.base_model, card.data.language) == (None, None, ["no"])
 
 
+def test_a_card_says_when_validation_rows_were_trained_on(tmp_path):
+    for refit in (False, True):
+        assert ("trained on the validation" in card_of(tmp_path, replace(RUN, flags={"refit": refit})).text) == refit
+
+
 def test_with_folds_the_root_models_own_score_comes_first(tmp_path):
     text = card_of(tmp_path, replace(RUN, folds=5), scores(0.7), scores(0.6)).text
     assert re.search(r"`pipeline\(\)` loads.*\*\*0\.600.*all 5 folds.*\*\*0\.700", text, re.DOTALL)

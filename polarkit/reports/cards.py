@@ -39,6 +39,11 @@ PREPARING = {
         'texts = [" ".join(filter(None, post)) for post in posts]',
     ],
 }
+ALSO_LEARNT_FROM = {
+    "refit": "It also trained on the validation rows. Their scores come from models that had not seen them.",
+    "teacher": "It also learnt from a teacher model, whose own data and licence count too.",
+    "extra_train": "It also trained on extra rows, such as translations, which are not counted here.",
+}
 PREPARED = {"raw": "as written", "clean": "without links or emoji", "context": "with its conversation"}
 
 
@@ -68,6 +73,7 @@ def write_run_card(draft: Path, run: Run, metrics: dict[str, Any], root_metrics:
         "Validation rows guided training, so only a test score is an unbiased estimate.",
         "## Data and licence",
         _credit(run.data.get("credit"), run.task),
+        *(sentence for flag, sentence in ALSO_LEARNT_FROM.items() if run.flags.get(flag)),
         f"Rows: {rows}. Text is given {PREPARED[run.preparation]}. `run.json` has every setting.",
         "## Limits",
         _limits(run.task, run.languages, all_labels=bool(run.flags.get("trust_all_labels"))),
