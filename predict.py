@@ -142,6 +142,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     from polarkit.predictor import Predictor
 
     predictor = Predictor(args.model, args.precision, args.max_tokens_per_batch)
+    if processes.process_count() > 1:
+        processes.say(f"Sharing the input among {processes.join().num_processes} processes.")
     scored = predictor.stream(read(args, predictor))
     if not processes.is_main():
         # The other processes score their share of each chunk, and the main one writes.

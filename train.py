@@ -70,6 +70,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     flag("--loss", choices=("balanced", "bce", "focal", "weighted"), help="weighted is YEZE's; default: balanced, or bce on votes")
     flag("--focal_gamma", type=number(float, 0), default=2.0, metavar="X")
     flag("--parent_weight", type=POSITIVE, default=3.0, metavar="X", help="the weight of `polarization` in --task polar")
+    flag("--mlm_weight", type=number(float, 0), metavar="X", help="also learn to name hidden tokens; 0.1 on large data, 0 is off")
     flag("--targets", choices=("soft", "hard"), help="default: soft, where the data has votes")
     flag("--trust_all_labels", action="store_true", help="also train on POLAR's all-zero Italian cells, as YEZE did")
     flag("--warmup_ratio", type=SHARE, default=0.1, metavar="X")
@@ -136,7 +137,7 @@ def train_network(study: Study, job: Job, epochs: float, workspace: Workspace, a
         for batch in batches:
             # Processes average their gradients in the last pass only.
             with contextlib.nullcontext() if batch is batches[-1] else accelerator.no_sync(network):
-                loss = learner.loss(network(batch["inputs"]), batch["pushes"])
+                loss = learner.loss(network(batch["inputs"]), batch)
                 accelerator.backward(loss)
             losses.append(loss.detach())
         clip_gradients(accelerator, network, optimizer, args.max_grad_norm)

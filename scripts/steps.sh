@@ -18,7 +18,7 @@ launch=("$PYTHON" -m accelerate.commands.launch --quiet)
 
 small_backbone=sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
 # Turns off what polarkit's recipe adds to the fine-tuning in both papers.
-plain_fine_tuning=(--layer_decay 1 --head_lr_multiplier 1 --weight_decay 0)
+plain_fine_tuning=(--layer_decay 1 --head_lr_multiplier 1 --weight_decay 0 --mlm_weight 0)
 
 fail() {
     echo "error: $*" >&2

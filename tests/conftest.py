@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 
 # Nothing in the suite may leave loopback. The clients read these when they are imported.
-os.environ.update(HF_HUB_DISABLE_XET="1", HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.update(
+    HF_HUB_DISABLE_XET="1", HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_OFFLINE="1"
+)
 
 ROOT = Path(__file__).parent.parent
 

@@ -18,7 +18,7 @@ CUDA = torch.device("cuda")
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpu")
-    model = tiny_backbone(folder / "model", dropout=0.0, hidden_size=128)
+    model = tiny_backbone(folder / "model", dropout=0.0, word_head=True, hidden_size=128)
     options = {"task": "polar", "data": polar_folder(folder / "data"), "model": model, "learning_rate": 3e-4}
     return {**options, "max_steps": 40, "logging_steps": 1, "tokens_per_step": 256}
 
@@ -56,6 +56,7 @@ def test_the_kernels_dropout_is_fair_and_repeats_in_the_backward_pass():
     "options",
     [
         {},
+        {"mlm_weight": 0.1},
         {"lora": True},
         {"fp16": True},
         {"gradient_checkpointing": True},

@@ -36,7 +36,7 @@ def test_packed_logits_and_gradients_equal_the_stock_padded_model(tmp_path, fami
     tokens, slope = random_tokens(0), torch.randn(23, 3)
     padded = to_device(Batcher(model.config, 1, 4096).batch(tokens), CPU)
     packed = to_device(Batcher(model.config, 1, 4096, packed=True).batch(tokens, shape), CPU)
-    stock, ours = model(**padded).logits, Network(model)(packed)[:23]
+    stock, ours = model(**padded).logits, Network(model)(packed)["logits"][:23]
     torch.testing.assert_close(ours, stock, atol=1e-5, rtol=1e-4)
     weights = list(model.parameters())
     for got, wanted in zip(*(torch.autograd.grad(logits, weights, slope) for logits in (ours, stock)), strict=True):
@@ -59,7 +59,9 @@ def test_attention_with_dropout_on_a_cpu_is_still_attention(tmp_path):
     batcher = choose_batcher(model.config, 1, CPU, torch.float32, 4096, fast=True, training=True)
     wanted = one_by_one(model.eval(), tokens)
     cpu.speed_up(model)
-    torch.testing.assert_close(Network(model).train()(to_device(batcher.batch(tokens), CPU)), wanted, atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        Network(model).train()(to_device(batcher.batch(tokens), CPU))["logits"], wanted, atol=1e-5, rtol=0
+    )
 
 
 @pytest.mark.parametrize("share", [0.1, 0.5])

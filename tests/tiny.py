@@ -33,7 +33,7 @@ FAMILIES = {
 }
 
 
-def tiny_backbone(folder, family="xlm-roberta", dropout=0.1, dtype=None, **changes):
+def tiny_backbone(folder, family="xlm-roberta", dropout=0.1, dtype=None, word_head=False, **changes):
     """A pretrained-looking folder: a body without a head, and a tokenizer that knows words and single characters."""
     import tokenizers
     import torch
@@ -42,13 +42,13 @@ def tiny_backbone(folder, family="xlm-roberta", dropout=0.1, dtype=None, **chang
     letters = [chr(code) for code in range(33, 127)] + list("áéíóúñü¿¡")
     # The rows after the last word are never used, as most of a real vocabulary's are not.
     pieces = ["<s>", "<pad>", "</s>", "<unk>", *letters, *(f"##{letter}" for letter in letters)]
-    pieces += [*FILLER, *CUES.values()]
+    pieces += [*FILLER, *CUES.values(), "<mask>"]
     words = tokenizers.Tokenizer(tokenizers.models.WordPiece({p: i for i, p in enumerate(pieces)}, unk_token="<unk>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     special = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     if family not in ("llama", "gpt2"):
         words.post_processor = tokenizers.processors.TemplateProcessing("<s> $A </s>", None, [("<s>", 0), ("</s>", 2)])
-        special["pad_token"] = "<pad>"
+        special |= {"pad_token": "<pad>", "mask_token": "<mask>"}
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
 
     ids = {"vocab_size": len(pieces) + 50, "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
@@ -57,7 +57,8 @@ def tiny_backbone(folder, family="xlm-roberta", dropout=0.1, dtype=None, **chang
         if "drop" in name and isinstance(value, float):
             setattr(config, name, dropout)
     torch.manual_seed(0)
-    transformers.AutoModel.from_config(config).to(dtype or torch.float32).save_pretrained(folder)
+    auto = transformers.AutoModelForMaskedLM if word_head else transformers.AutoModel
+    auto.from_config(config).to(dtype or torch.float32).save_pretrained(folder)
     return Path(folder)
 
 

@@ -46,16 +46,26 @@ def compiled_layer() -> Callable[..., torch.Tensor]:
 
 
 class Network(torch.nn.Module):
-    def __init__(self, model: Any, compiled: bool = False) -> None:
+    def __init__(self, model: Any, compiled: bool = False, word_head: Any = None) -> None:
         super().__init__()
         self.model = model
         self.compiled = compiled
+        self.word_head = word_head
 
-    def forward(self, batch: dict[str, Any]) -> torch.Tensor:
-        """The stock logits, a row for each text."""
-        if "attention_mask" in batch:
-            return self.model(**batch).logits
-        body = self.model.base_model
+    def forward(self, batch: dict[str, Any]) -> dict[str, torch.Tensor]:
+        """The stock "logits", a row for each text, and where the batch asks for tokens, "words": a row for each."""
+        inputs = {name: value for name, value in batch.items() if name != "asked"}
+        logits, states = (self._padded if "attention_mask" in batch else self._packed)(inputs, batch.get("asked"))
+        return {"logits": logits, "words": self.word_head(states)} if "asked" in batch else {"logits": logits}
+
+    def _padded(self, batch: dict[str, Any], asked: torch.Tensor | None) -> tuple[torch.Tensor, Any]:
+        if asked is None:
+            return self.model(**batch).logits, None
+        outputs = self.model(**batch, output_hidden_states=True)
+        return outputs.logits, outputs.hidden_states[-1][batch["attention_mask"].bool()][asked]
+
+    def _packed(self, batch: dict[str, Any], asked: torch.Tensor | None) -> tuple[torch.Tensor, Any]:
+        body, firsts = self.model.base_model, batch["firsts"]
         layout = batch["bounds"] if "bounds" in batch else batch["groups"]
         hidden = body.embeddings(input_ids=batch["input_ids"][None], position_ids=batch["position_ids"][None])[0]
         run = compiled_layer() if self.compiled and self.training else packed_layer
@@ -64,8 +74,9 @@ class Network(torch.nn.Module):
         *layers, last = body.encoder.layer
         for layer in layers:
             hidden = run(layer, hidden, layout)
-        # The head reads only each text's first token, so the last layer finishes no other.
-        firsts = packed_layer(last, hidden, layout, batch["firsts"])[:, None]
-        if self.model.config.model_type in ROBERTA_FAMILY:
-            return self.model.classifier(firsts)
-        return self.model.classifier(self.model.dropout(body.pooler(firsts)))
+        # The heads read only these tokens, so the last layer finishes no other.
+        hidden = packed_layer(last, hidden, layout, firsts if asked is None else torch.cat([firsts, asked]))
+        texts = hidden[: len(firsts), None]
+        if self.model.config.model_type not in ROBERTA_FAMILY:
+            texts = self.model.dropout(body.pooler(texts))
+        return self.model.classifier(texts), hidden[len(firsts) :]

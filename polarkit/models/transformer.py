@@ -62,4 +62,5 @@ class TorchBackend:
         self.network.eval()
         with torch.no_grad(), torch.autocast(device.type, self.autocast, enabled=self.autocast is not None):
             # One copy back at the end, so that the device never waits for the host.
-            return torch.cat([self.network(to_device(batch, device)) for batch in batches]).float().cpu().numpy()
+            logits = [self.network(to_device(batch, device))["logits"] for batch in batches]
+        return torch.cat(logits).float().cpu().numpy()

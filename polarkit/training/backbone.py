@@ -1,6 +1,7 @@
 """The pretrained model that a run starts from, and the stock model that it leaves behind."""
 
 import argparse
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import transformers
 from polarkit import hub
 from polarkit.errors import UserError
 from polarkit.models import lstm
-from polarkit.models.batches import ROBERTA_FAMILY
+from polarkit.models.batches import ROBERTA_FAMILY, is_packable
 from polarkit.models.tokens import Encoder
 from polarkit.models.transformer import load_model, load_tokenizer
 from polarkit.tasks import Task
@@ -25,7 +26,7 @@ class Backbone:
         self.options = {"revision": revision}
         self.vectors = None
         if args.model == "lstm":
-            tokenizer, self.vectors = lstm.read_vectors(args.word_vectors)
+            tokenizer, self.vectors = lstm.read_vectors(Path(args.word_vectors))
             self.config = lstm.LstmConfig(*self.vectors.shape)
         else:
             self.config = self._load(transformers.AutoConfig.from_pretrained, trust_remote_code=False)
@@ -34,6 +35,8 @@ class Backbone:
                 raise UserError(f"--model {self.ref} has no tokenizer files. Save its tokenizer beside its weights.")
         self.hub_id = None if self.vectors is not None or Path(self.source).exists() else self.ref
         self.same_task = tuple(self.config.id2label.values()) == task.classes
+        saved_as = (self.config.architectures or [""])[0]
+        self.has_word_head = is_packable(self.config) and saved_as.endswith(("ForMaskedLM", "ForPreTraining"))
         self.width: int = self.config.hidden_size
 
         # A decoder has no padding token, and finds a text's last token by the one in its config.
@@ -55,6 +58,12 @@ class Backbone:
             return model
         dtype = torch.bfloat16 if frozen_bf16 and self.config.dtype == torch.bfloat16 else torch.float32
         return self._load(load_model, config=self.config, dtype=dtype, ignore_mismatched_sizes=True)
+
+    @cached_property
+    def word_head(self) -> Any:
+        options = {"dtype": torch.float32, "trust_remote_code": False}
+        model = self._load(transformers.AutoModelForMaskedLM.from_pretrained, **options)
+        return next(part for part in model.children() if part is not model.base_model)
 
     def save(self, model: Any, folder: Path) -> None:
         model.save_pretrained(folder)

@@ -14,7 +14,7 @@ class UsedRows(nn.Embedding):
     """Stands in for a table. It takes the same ids, and the whole table waits on the CPU."""
 
     def __init__(self, table: nn.Embedding, ids: np.ndarray) -> None:
-        used = torch.from_numpy(np.unique(ids)).long()
+        used = torch.from_numpy(np.unique(ids[ids < table.num_embeddings])).long()
         places = torch.zeros(table.num_embeddings, dtype=torch.long).index_put_((used,), torch.arange(len(used)))
         padding = int(places[table.padding_idx]) if table.padding_idx in used.tolist() else None
         super().__init__(len(used), table.embedding_dim, padding, _weight=table.weight.detach()[used])

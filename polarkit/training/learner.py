@@ -21,6 +21,7 @@ from polarkit.processes import gather_rows, join, on_main, own_rows, say
 from polarkit.training import embeddings, head, lora
 from polarkit.training.jobs import Job, scored_posts
 from polarkit.training.losses import Loss, coefficients, positive_weights
+from polarkit.training.masking import Masking
 from polarkit.training.steps import Feed, plan_steps
 from polarkit.training.study import Study
 
@@ -68,40 +69,45 @@ class Learner:
         else:
             positive = positive_weights(args.loss, targets, job.train.langs)
         pushes = coefficients(task, targets, positive, args.parent_weight)
-        self.loss = Loss(task, args.focal_gamma if args.loss == "focal" else 0.0)
 
+        tokens, dtype = study.tokens.of(job.train), DTYPES[args.precision]
+        plan = plan_steps(tokens.lengths, args, not is_packable(backbone.config), self.seed, epochs)
+        budget = args.max_tokens_per_batch or (GPU_BUDGET if device.type == "cuda" else CPU_BUDGET)
+        batcher = choose_batcher(
+            backbone.config, backbone.encoder.pad_id, device, dtype, budget, fast=args.fast_path, training=True
+        )
+        masking = Masking(tokens, backbone.encoder.tokenizer, self.seed) if args.mlm_weight else None
+        self.feed = Feed(plan, tokens, pushes, batcher, masking, args)
+        # fp16 skips steps from the host, and checkpointing saves generator states there: neither can be replayed.
+        self.feed.fixed &= not accelerator.scaler and not args.gradient_checkpointing
+        word_weight = args.mlm_weight * self.feed.scale / Masking.most_asked(len(tokens.ids))
+        self.loss = Loss(task, args.focal_gamma if args.loss == "focal" else 0.0, word_weight)
+
+        weights = 12 * backbone.width**2 * getattr(backbone.config, "num_hidden_layers", 1)
+        self._build_model(pushes, frozen_bf16=args.lora and dtype == torch.bfloat16 and weights > LARGE)
+        long_run = weights * float(self.feed.sizes.sum()) * len(study.jobs) > WORTH_COMPILING
+        compiled = batcher.kernel and (long_run if args.torch_compile is None else args.torch_compile)
+        self.network = Network(self.model, compiled, masking and masking.word_head(backbone.word_head)).to(device)
+        self.backend = TorchBackend(Network(self.model), batcher, None if dtype == torch.float32 else dtype)
+        if job is study.jobs[0]:
+            say(self._describe(compiled))
+
+    def _build_model(self, pushes: np.ndarray, frozen_bf16: bool) -> None:
+        study, args, backbone = self.study, self.study.args, self.study.backbone
         set_seed(self.seed)
-        config, dtype, on_gpu = backbone.config, DTYPES[args.precision], device.type == "cuda"
-        weights = 12 * backbone.width**2 * getattr(config, "num_hidden_layers", 1)
-        self.model = model = backbone.classifier(args.lora and dtype == torch.bfloat16 and weights > LARGE)
+        self.model = model = backbone.classifier(frozen_bf16)
         if not backbone.same_task:
-            head.start_at_base_rates(model, task, pushes)
+            head.start_at_base_rates(model, study.task, pushes)
         self.adapted = lora.add_adapter(model, args.lora_rank) if args.lora else None
         self.shrunk = study.kind == "transformer" and args.fast_path and not args.weight_decay
         if self.shrunk:
-            embeddings.shrink(model, np.append(study.tokens.tokens.ids, backbone.encoder.pad_id))
+            embeddings.shrink(model, np.append(study.tokens.tokens.ids, backbone.encoder.tokenizer.all_special_ids))
         if args.gradient_checkpointing:
             if not model.supports_gradient_checkpointing:
-                raise UserError(f"{config.model_type} has no --gradient_checkpointing. Lower --max_tokens_per_batch.")
+                raise UserError(f"{backbone.ref} has no --gradient_checkpointing. Lower --max_tokens_per_batch.")
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        if args.fast_path and device.type == "cpu":
+        if args.fast_path and self.accelerator.device.type == "cpu":
             cpu.speed_up(model)
-        model.to(device)
-
-        tokens = study.tokens.of(job.train)
-        plan = plan_steps(tokens.lengths, args, not is_packable(config), self.seed, epochs)
-        budget = args.max_tokens_per_batch or (GPU_BUDGET if on_gpu else CPU_BUDGET)
-        pad_id = backbone.encoder.pad_id
-        batcher = choose_batcher(config, pad_id, device, dtype, budget, fast=args.fast_path, training=True)
-        self.feed = Feed(plan, tokens, pushes, batcher, args)
-        # fp16 skips steps from the host, and checkpointing saves generator states there: neither can be replayed.
-        self.feed.fixed &= not accelerator.scaler and not args.gradient_checkpointing
-        long_run = weights * float(self.feed.sizes.sum()) * len(study.jobs) > WORTH_COMPILING
-        compiled = batcher.kernel and (long_run if args.torch_compile is None else args.torch_compile)
-        self.network = Network(model, compiled)
-        self.backend = TorchBackend(Network(model), batcher, None if dtype == torch.float32 else dtype)
-        if job is study.jobs[0]:
-            say(self._describe(compiled))
 
     def seed_step(self, step: int) -> None:
         """Dropout follows from the step, so that a continued run repeats it."""
@@ -128,7 +134,9 @@ class Learner:
         if folder:
             on_main(lambda: study.backbone.save(model, folder))
         pad_id, precision = study.backbone.encoder.pad_id, "fp32" if args.precision == "fp32" else None
-        self.backend = TorchBackend.finished(model, pad_id, self.accelerator.device, precision, args.max_tokens_per_batch)
+        self.backend = TorchBackend.finished(
+            model, pad_id, self.accelerator.device, precision, args.max_tokens_per_batch
+        )
         prob = {name: self._score(posts) for name, posts in scored_posts(study.corpus, self.job).items()}
         if not all(np.isfinite(own).all() for own in prob.values()):
             raise UserError("The trained model's probabilities are not finite. Lower --learning_rate, or pass --fp32.")

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import cross_entropy, logsigmoid
 
 from polarkit.models.scoring import label_logits
 from polarkit.tasks import Task
+from polarkit.training.masking import NOT_ASKED
 
 
 def positive_weights(loss: str, targets: np.ndarray, langs: np.ndarray) -> np.ndarray:
@@ -36,9 +37,17 @@ def coefficients(task: Task, targets: np.ndarray, positive: np.ndarray, parent_w
 class Loss:
     task: Task
     focal_gamma: float = 0.0
+    # The weight of one hidden token.
+    word_weight: float = 0.0
 
-    def __call__(self, logits: torch.Tensor, pushes: torch.Tensor) -> torch.Tensor:
-        logits = label_logits(self.task, logits.float())
+    def __call__(self, outputs: dict[str, torch.Tensor], batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        loss = self._labels(label_logits(self.task, outputs["logits"].float()), batch["pushes"])
+        if "words" in outputs:
+            words = cross_entropy(outputs["words"].float(), batch["answers"], ignore_index=NOT_ASKED, reduction="sum")
+            loss = loss + self.word_weight * words
+        return loss
+
+    def _labels(self, logits: torch.Tensor, pushes: torch.Tensor) -> torch.Tensor:
         log_prob = logits.log_softmax(-1) if self.task.kind == "exclusive" else logsigmoid(logits)
         logs = torch.stack([log_prob, logsigmoid(-logits)], dim=1)
         if self.focal_gamma:

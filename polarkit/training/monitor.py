@@ -5,7 +5,7 @@ import math
 import os
 import signal
 import sys
-import time
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,7 @@ class Monitor:
         )
         if self.history.step:
             self._say(f"Continuing from step {self.history.step} of {self.total}.")
-        self.started = self.saved = time.perf_counter()
+        self.started = self.saved = perf_counter()
         self.earlier_seconds = self.history.log[-1]["seconds"] if self.history.log else 0.0
         return self
 
@@ -99,13 +99,13 @@ class Monitor:
         # A launcher that is killed does not pass the signal on.
         if launched_by_accelerate() and os.getppid() != LAUNCHER:
             self.signal = self.signal or signal.SIGTERM
-        overdue = not args.save_steps and time.perf_counter() - self.saved > CHECKPOINT_SECONDS
+        overdue = not args.save_steps and perf_counter() - self.saved > CHECKPOINT_SECONDS
         own = torch.cat([self.loss[None], self.loss.new_tensor([self.signal, overdue])])
         losses, signals, overdues = zip(*self.accelerator.gather(own[None]).tolist(), strict=True)
         loss = sum(losses) / len(losses) / (step - self.logged)
         if not math.isfinite(loss):
             raise self._diverged("its loss is")
-        seconds = time.perf_counter() - self.started
+        seconds = perf_counter() - self.started
         self.bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
         self.bar.update(int(self.rows[step]) - self.bar.n)
         if logs:
@@ -120,7 +120,7 @@ class Monitor:
             if not self.state.is_finite():
                 raise self._diverged("its weights are")
             on_main(self.state.save)
-            self.saved = time.perf_counter()
+            self.saved = perf_counter()
         if any(signals):
             self._say(f"Stopped and saved at step {step} of {self.total}. Run the same command again to continue.")
             raise SystemExit(128 + int(max(signals)))

@@ -13,6 +13,7 @@ import numpy as np
 from polarkit.models.batches import Batcher, cut_by_tokens
 from polarkit.models.tokens import Tokens
 from polarkit.processes import own_rows, process_count
+from polarkit.training.masking import NOT_ASKED, Masking
 
 # Length-grouped steps are drawn from pools of this many rows: alike in length, yet different in every epoch.
 POOL = 4096
@@ -55,11 +56,18 @@ def plan_steps(lengths: np.ndarray, args: argparse.Namespace, grouped: bool, see
 
 class Feed:
     def __init__(
-        self, plan: Plan, tokens: Tokens, pushes: np.ndarray, batcher: Batcher, args: argparse.Namespace
+        self,
+        plan: Plan,
+        tokens: Tokens,
+        pushes: np.ndarray,
+        batcher: Batcher,
+        masking: Masking | None,
+        args: argparse.Namespace,
     ) -> None:
-        self.plan, self.tokens, self.batcher = plan, tokens, batcher
+        self.plan, self.tokens, self.batcher, self.masking = plan, tokens, batcher, masking
         # One scale for all steps gives each row the same say, whatever shares its step. Processes average gradients.
-        self.pushes = (pushes * plan.steps_per_epoch * process_count()).astype(np.float32)
+        self.scale = plan.steps_per_epoch * process_count()
+        self.pushes = (pushes * self.scale).astype(np.float32)
         self.sizes = np.array([tokens.lengths[rows].sum() for rows in plan.steps])
         self.most_rows = 8 * math.ceil(max(map(len, plan.steps)) / 8)
         self.grain = SHAPE_GRAIN if args.per_device_train_batch_size else args.tokens_per_step
@@ -67,18 +75,31 @@ class Feed:
         self.fixed = batcher.kernel and process_count() == 1 and int(self.sizes.max()) <= batcher.budget
 
     def batches(self, step: int) -> list[dict[str, Any]]:
-        """Each has the model's "inputs" and the loss's "pushes". Their gradients add up to this process's share."""
-        rows, lengths = self.plan.steps[step], self.tokens.lengths
-        rows = rows[np.argsort(-lengths[rows], kind="stable")]
-        own = rows[own_rows(len(rows))]
+        """Each has the model's "inputs", and what the loss needs. Their gradients add up to this process's share."""
+        rows = self.plan.steps[step]
+        rows = rows[np.argsort(-self.tokens.lengths[rows], kind="stable")]
+        tokens, pushes, answers = self.tokens.take(rows), self.pushes[rows], None
+        if self.masking:
+            tokens, answers = self.masking.hide(tokens, step)
+        own = own_rows(len(rows))
         if not len(own):
             # Every process must join in averaging the gradients, even with nothing to add.
-            return [{"inputs": self.batcher.batch(self.tokens.take(rows[-1:])), "pushes": 0 * self.pushes[:1]}]
+            own, pushes, answers = np.array([len(rows) - 1]), 0 * pushes, None
         shape = (self.most_rows, self.grain * math.ceil(self.sizes[step] / self.grain)) if self.fixed else None
-        return [
-            {
-                "inputs": self.batcher.batch(self.tokens.take(part), shape),
-                "pushes": np.pad(self.pushes[part], [(0, shape[0] - len(part) if shape else 0), (0, 0), (0, 0)]),
-            }
-            for part in self.batcher.cut(own, lengths)
-        ]
+        batches = []
+        for part in self.batcher.cut(own, tokens.lengths):
+            batch: dict[str, Any] = {"inputs": self.batcher.batch(tokens.take(part), shape)}
+            batch["pushes"] = _filled(pushes[part], shape and shape[0], 0)
+            if answers:
+                wanted = answers.take(part).ids
+                asked, size = np.flatnonzero(wanted != NOT_ASKED), shape and Masking.most_asked(shape[1])
+                batch["inputs"]["asked"] = _filled(asked, size, 0)
+                batch["answers"] = _filled(wanted[asked], size, NOT_ASKED)
+            batches.append(batch)
+        return batches
+
+
+def _filled(values: np.ndarray, size: int | None, filler: int) -> np.ndarray:
+    return np.concatenate(
+        [values, np.full(((size or len(values)) - len(values), *values.shape[1:]), filler, values.dtype)]
+    )

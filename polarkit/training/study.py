@@ -60,7 +60,7 @@ class Study:
             parts = [corpus.train, corpus.validation, corpus.test, corpus.extra]
             self.tokens = TokenStore(self.backbone.encoder, concatenate([part for part in parts if part]))
             lengths = self.tokens.of(corpus.train).lengths
-            derive(args, self.task, self.backbone.width, lengths)
+            derive(args, self.task, self.backbone.width, self.backbone.has_word_head, lengths)
             truncated = float((lengths >= args.max_length).mean())
         say(describe(corpus, truncated))
         self.jobs = plan_jobs(corpus, args.folds, args.refit)

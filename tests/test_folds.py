@@ -1,0 +1,97 @@
+"""Folds, the refit and distillation: who trains on which rows, and what comes of it."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from running import predicted, probabilities, read, stored, texts_of, trained
+from tiny import polar_folder, tiny_backbone
+
+import ensemble
+from polarkit.models import tfidf
+from polarkit.models.transformer import load_model
+from polarkit.tasks import TASKS
+from polarkit.training.learner import Learner
+from polarkit.training.teacher import Teacher
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("folds")
+    return {"task": "polar", "data": polar_folder(folder / "data"), "model": tiny_backbone(folder / "model")}
+
+
+@pytest.fixture(scope="module")
+def teacher(job, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("teacher")
+    run = trained(folder / "run", **job | {"model": "tfidf"}, folds=3)
+    ensemble.main([str(run), "--output_dir", str(folder / "ensemble")])
+    return folder
+
+
+@pytest.mark.parametrize("model", ["tfidf", "network"])
+@pytest.mark.parametrize("options", [{"folds": 3}, {"folds": 3, "refit": True}, {"refit": True}], ids=" ".join)
+def test_no_stored_probability_comes_from_a_model_that_saw_its_row(job, tmp_path, monkeypatch, model, options):
+    """Each model is made to confess: it gives 1 to a text that it trained on, and 0 to any other."""
+    seen = []
+
+    def confess(texts):
+        return np.repeat(np.isin(texts, seen[-1])[:, None], 12, axis=1).astype(np.float32)
+
+    fit, start = tfidf.fit, Learner.__init__
+    monkeypatch.setattr(tfidf, "fit", lambda posts, *rest: (seen.append(posts.texts), fit(posts, *rest))[1])
+    monkeypatch.setattr(tfidf.Model, "score", lambda _, texts, langs: confess(np.array(texts, object)))
+    monkeypatch.setattr(Learner, "__init__", lambda *given: (seen.append(given[2].train.texts), start(*given))[1])
+    monkeypatch.setattr(Learner, "_score", lambda _, posts: confess(posts.texts))
+    run = trained(tmp_path / "run", **job | ({"model": "tfidf"} if model == "tfidf" else {}), **options, max_steps=2)
+
+    sizes = {"validation": 82, "test": 60} | ({"train": 320} if "folds" in options else {})
+    assert {file.stem: len(pd.read_parquet(file)) for file in (run / "probabilities").iterdir()} == sizes
+    assert not any(probabilities(stored(run, split)).any() for split in sizes)
+    assert len(set(np.concatenate(seen))) == 320 + 82 * ("refit" in options)
+
+
+def test_predict_gives_the_mean_of_the_folds_and_the_card_the_roots_own_score(job, tmp_path):
+    from transformers import AutoTokenizer
+
+    run = trained(tmp_path / "run", **job, folds=2, max_steps=30)
+    inputs = AutoTokenizer.from_pretrained(run)(texts_of(job["data"] / "test"), padding=True, return_tensors="pt")
+    each = [load_model(folder)(**inputs).logits.sigmoid().detach().numpy() for folder in (run, run / "folds" / "1")]
+    assert np.abs(each[0] - each[1]).max() > 0.01
+    np.testing.assert_allclose(probabilities(stored(run)), np.mean(each, axis=0), atol=1e-5)
+    np.testing.assert_allclose(probabilities(predicted(run, job["data"] / "test")), np.mean(each, axis=0), atol=1e-5)
+    assert "The model that `pipeline()` loads" in (run / "README.md").read_text()
+
+
+@pytest.mark.parametrize("name", ["run", "run/probabilities", "ensemble"])
+def test_a_student_learns_from_the_teacher_alone(job, teacher, tmp_path, name):
+    run = trained(tmp_path / "run", **job | {"task": "polardetect"}, teacher=teacher / name, teacher_weight=1)
+    assert read(run, "metrics")["test"]["polardetect"]["score"] > 0.9
+
+
+def test_the_teachers_threshold_becomes_the_students_half(job, teacher):
+    from polarkit.data.flags import Columns
+    from polarkit.data.sources import read_posts
+
+    taught = Teacher(str(teacher / "ensemble"), TASKS["polar"])
+    posts = read_posts(str(job["data"] / "train"), TASKS["polar"], Columns())
+    targets, weights = taught.teach(posts, posts.gold, 1.0)
+    table = stored(teacher / "ensemble", "train").set_index("id").loc[posts.ids]
+    np.testing.assert_allclose(targets, probabilities(table), atol=1e-6)
+    best_answer = weights * targets / (weights * targets + 1 - targets)
+    import polarkit
+
+    assert ((best_answer >= 0.5) == polarkit.load(teacher / "ensemble").decide(targets, posts.langs)).all()
+
+
+def test_unlabelled_texts_are_scored_by_the_teacher_and_copies_of_test_stay_out(job, teacher, tmp_path, monkeypatch):
+    new = texts_of(polar_folder(tmp_path / "more", seed=9) / "dev")
+    (tmp_path / "more.txt").write_text("\n".join([*new, *texts_of(job["data"] / "test")]))
+    lessons, teach = [], Teacher.teach
+    monkeypatch.setattr(Teacher, "teach", lambda *given: lessons.append(teach(*given)) or lessons[-1])
+    options = {**job, "max_steps": 2, "unlabelled": tmp_path / "more.txt"}
+    trained(tmp_path / "run", **options, teacher=teacher / "ensemble")
+    targets = lessons[0][0]
+    assert len(targets) == 320 + len(new)
+    assert np.mean((targets[320:, 0] > 0.5) == ["cuea" in text for text in new]) > 0.9
+    with pytest.raises(SystemExit, match="probability dataset, and 82 training rows"):
+        trained(tmp_path / "bare", **options, teacher=teacher / "run" / "probabilities")

@@ -1,0 +1,109 @@
+"""Several real processes, through Accelerate's launcher, against one."""
+
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+from running import ROOT, flags, losses, predicted, probabilities, python, read, stored, trained, weight_gap
+from tiny import polar_folder, tiny_backbone
+
+CONFIGS = ROOT / "accelerate_configs"
+
+
+def launcher(config, *words):
+    return ["-m", "accelerate.commands.launch", "--config_file", CONFIGS / f"{config}.yaml", *words]
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def two_ranks(*words, **options):
+    return python(*launcher("multi_cpu", "--main_process_port", free_port(), *words), **options)
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    # A prime number of validation rows, fewer test rows than processes, and an epoch whose last step is one row.
+    data = polar_folder(folder / "data", rows=(65, 37, 1), languages=["eng"])
+    model = tiny_backbone(folder / "model", dropout=0.0, word_head=True)
+    options = {"task": "polar", "data": data, "model": model, "mlm_weight": 0.1, "logging_steps": 1, "fp32": True}
+    return {**options, "num_train_epochs": 2, "per_device_train_batch_size": 16, "max_tokens_per_batch": 50}
+
+
+@pytest.fixture(scope="module")
+def alone(job, tmp_path_factory):
+    return trained(tmp_path_factory.mktemp("alone") / "run", **job)
+
+
+def assert_same_run(run, alone):
+    assert weight_gap(run, alone) < 1e-4
+    np.testing.assert_allclose(losses(run), losses(alone), rtol=1e-4)
+    for split in ("validation", "test"):
+        assert stored(run, split).id.tolist() == stored(alone, split).id.tolist()
+        np.testing.assert_allclose(probabilities(stored(run, split)), probabilities(stored(alone, split)), atol=1e-4)
+
+
+def test_two_ranks_train_as_one_process_does(job, alone, tmp_path):
+    done = two_ranks("train.py", *flags(**job, output_dir=tmp_path / "run"))
+    assert "on 2 x cpu" in done.stderr
+    assert_same_run(tmp_path / "run", alone)
+
+
+def test_two_machines_train_as_one_process_does(job, alone, tmp_path):
+    meeting = ["--num_processes", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
+    nodes = []
+    for rank in (0, 1):
+        words = launcher("multi_node", *meeting, "--machine_rank", rank, "train.py")
+        command = [sys.executable, *map(str, words), *flags(**job, output_dir=tmp_path / "run")]
+        nodes.append(subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
+    said = [node.communicate(timeout=240)[0] for node in nodes]
+    assert [node.returncode for node in nodes] == [0, 0], said
+    assert "on 2 x cpu" in said[0]
+    assert_same_run(tmp_path / "run", alone)
+
+
+def test_early_stopping_ends_both_ranks(job, tmp_path):
+    # At this rate nothing changes, so no epoch beats the first.
+    options = job | {"learning_rate": 1e-30, "num_train_epochs": 9, "patience": 1}
+    two_ranks("train.py", *flags(**options, output_dir=tmp_path / "run"))
+    assert len(read(tmp_path / "run", "history")["model"]["epochs"]) == 2
+
+
+def test_a_loss_that_is_not_finite_ends_both_ranks(job, tmp_path):
+    done = two_ranks("train.py", *flags(**job, learning_rate=1e30, output_dir=tmp_path / "run"), check=False)
+    assert done.returncode
+    assert "Training diverged" in done.stderr
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_two_ranks_predict_each_row_once_and_in_order(job, alone, tmp_path):
+    source = job["data"] / "dev"
+    done = two_ranks("predict.py", *flags(model=alone, input=source, output=tmp_path / "out.csv"))
+    assert "among 2 processes" in done.stderr
+    pd.testing.assert_frame_equal(
+        pd.read_csv(tmp_path / "out.csv"), predicted(alone, source), check_dtype=False, atol=1e-5
+    )
+
+
+def test_a_bare_launch_uses_every_core():
+    code = "from polarkit import processes; processes.use_all_cores(); import torch; print(torch.get_num_threads())"
+    launched = python("-c", code, ACCELERATE_DYNAMO_BACKEND="NO")
+    unlimited = python(
+        "-c", "import os; del os.environ['OMP_NUM_THREADS']; import torch; print(torch.get_num_threads())"
+    )
+    assert launched.stdout == unlimited.stdout
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
+def test_accelerate_accepts_each_config(path):
+    from accelerate.commands.config.config_args import load_config_from_file
+
+    assert load_config_from_file(str(path)).num_processes == yaml.safe_load(path.read_text())["num_processes"]
