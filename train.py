@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from polarkit.training.study import Study
     from polarkit.training.workspace import Workspace
 
+LOSSES = ("balanced", "bce", "focal", "weighted")
 OUT_OF_MEMORY = (
     "Lower --max_tokens_per_batch (try 1024), which leaves the result the same, or add --gradient_checkpointing."
 )
@@ -46,43 +47,43 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     flag = parser.add_argument_group("model and run").add_argument
     flag("--model", default="FacebookAI/xlm-roberta-large", help="a Hub id, a folder, tfidf, svm, forest or lstm")
     flag("--output_dir", type=Path, help="default: runs/TASK-MODEL")
-    flag("--overwrite_output_dir", action="store_true", help="replace a finished run, or drop a different unfinished one")
+    flag("--overwrite_output_dir", action="store_true", help="replace a finished run, or a different unfinished one")
     flag("--dry_run", action="store_true", help="check the data and stop")
-    flag("--text_preparation", choices=PREPARATIONS, default="raw", help="clean drops links and emoji; context adds the thread")
+    flag("--text_preparation", choices=PREPARATIONS, default="raw", help="clean drops links and emoji")
     flag("--max_length", type=number(int, 8), help="tokens read from each text (default: 256)")
     flag("--word_vectors", metavar="FILE", help="for --model lstm, in word2vec's text format")
     flag("--lora", action="store_true", help="train a small adapter; the run holds it and the merged model")
     flag("--lora_rank", type=COUNT, default=16, metavar="N")
-    flag("--folds", type=number(int, 2), metavar="K", help="train K models, and get probabilities for the training rows")
-    flag("--refit", "--train_on_dev", action="store_true", help="also train on validation: in a second model, or in the folds")
+    flag("--folds", type=number(int, 2), metavar="K", help="K models, which also score the training rows")
+    flag("--refit", "--train_on_dev", action="store_true", help="also train on validation, anew or in the folds")
     flag("--teacher", metavar="RUN|ENSEMBLE", help="learn its probabilities and thresholds")
-    flag("--teacher_weight", type=SHARE, default=0.5, metavar="X", help="its share in the targets; gold has the rest")
+    flag("--teacher_weight", type=SHARE, default=0.7, metavar="X", help="its share in the targets; gold has the rest")
     flag("--unlabelled", metavar="FILE", help="more texts for the teacher to label")
 
     flag = parser.add_argument_group("recipe (what is left out follows from the model and the data)").add_argument
     flag("--num_train_epochs", type=POSITIVE, metavar="N", help="usually 4, and 5 for polar")
     flag("--max_steps", type=COUNT, metavar="N", help="instead of epochs")
     flag("--learning_rate", type=POSITIVE, metavar="X", help="the top layer's peak; lower it if training collapses")
-    flag("--layer_decay", type=number(float, 0, 1, above=True), metavar="X", help="a layer's rate over the next one's; 1 is flat")
+    flag("--layer_decay", type=SHARE, metavar="X", help="a layer's rate over the next one's; 1 is flat")
     flag("--head_lr_multiplier", type=POSITIVE, metavar="X")
     flag("--tokens_per_step", type=COUNT, metavar="N", help="over all processes; usually 4096")
     flag("--per_device_train_batch_size", type=COUNT, metavar="N", help="rows a step instead, also over all processes")
-    flag("--loss", choices=("balanced", "bce", "focal", "weighted"), help="weighted is YEZE's; default: balanced, or bce on votes")
+    flag("--loss", choices=LOSSES, help="weighted is YEZE's; default: balanced, or bce on votes")
     flag("--focal_gamma", type=number(float, 0), default=2.0, metavar="X")
-    flag("--parent_weight", type=POSITIVE, default=3.0, metavar="X", help="the weight of `polarization` in --task polar")
-    flag("--mlm_weight", type=number(float, 0), metavar="X", help="also learn to name hidden tokens; 0.1 on large data, 0 is off")
+    flag("--parent_weight", type=POSITIVE, default=3.0, metavar="X", help="of `polarization` in --task polar")
+    flag("--mlm_weight", type=number(float, 0), metavar="X", help="also learn hidden tokens; 0.1 on large data")
     flag("--targets", choices=("soft", "hard"), help="default: soft, where the data has votes")
     flag("--trust_all_labels", action="store_true", help="also train on POLAR's all-zero Italian cells, as YEZE did")
     flag("--warmup_ratio", type=SHARE, default=0.1, metavar="X")
-    flag("--weight_decay", type=number(float, 0), default=0.0, metavar="X", help="above 0, every embedding row must be updated")
+    flag("--weight_decay", type=number(float, 0), default=0.0, metavar="X", help="above 0, steps are slower")
     flag("--max_grad_norm", type=POSITIVE, default=1.0, metavar="X")
-    flag("--patience", type=COUNT, metavar="N", help="stop after this many epochs without a better validation score or loss")
+    flag("--patience", type=COUNT, metavar="N", help="stop after N epochs with no better validation score or loss")
     flag("--seed", type=number(int, 0, 2**31), default=42, metavar="N", help="never changes the splits or the folds")
 
     flag = parser.add_argument_group("hardware and logging").add_argument
     for precision in ("bf16", "fp16", "fp32"):
-        flag(f"--{precision}", dest="precision", action="store_const", const=precision, help="default: the fastest that is safe")
-    flag("--max_tokens_per_batch", type=COUNT, metavar="N", help="in one pass; lower it to save memory, for the same result")
+        flag(f"--{precision}", dest="precision", action="store_const", const=precision, help="default: what suits")
+    flag("--max_tokens_per_batch", type=COUNT, metavar="N", help="in one pass; fewer save memory, for the same result")
     flag("--gradient_checkpointing", action="store_true", help="less memory for a third more time")
     flag("--torch_compile", action=argparse.BooleanOptionalAction, help="default: on a GPU, if the run is long enough")
     flag("--no_fast_path", dest="fast_path", action="store_false", help="the same steps on the stock padded model")
@@ -142,7 +143,7 @@ def train_network(study: Study, job: Job, epochs: float, workspace: Workspace, a
             losses.append(loss.detach())
         clip_gradients(accelerator, network, optimizer, args.max_grad_norm)
         optimizer.step()
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=not learner.keeps_gradients)
         return torch.stack(losses).sum()
 
     stepping = replaying(take_step, learner.model, optimizer) if feed.fixed else contextlib.nullcontext(take_step)

@@ -130,7 +130,7 @@ def trainer(work: Work, tuned: bool = False, **options: Any) -> tuple[float, flo
         import peft
 
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", r=16, target_modules="all-linear"))
-    encoded = tokenizer(work.texts, truncation=True, max_length=MAX_LENGTH)["input_ids"]
+    encoded = tokenizer(work.texts[: work.steps * batch], truncation=True, max_length=MAX_LENGTH)["input_ids"]
     rows = [
         {"input_ids": encoded[row % len(encoded)], "labels": [1.0, 0, 0, 1, 0]} for row in range(work.steps * batch)
     ]
@@ -164,7 +164,7 @@ def trainer(work: Work, tuned: bool = False, **options: Any) -> tuple[float, flo
 
 def our_prediction(work: Work, *flags: str) -> tuple[float, float]:
     seconds = []
-    for name in ("one.csv", "many.csv"):
+    for name in ("one.csv", "many.csv" if work.rows else "one.csv"):
         start = time.perf_counter()
         files = ("--input", work.data / "input" / name, "--output", work.data / "input" / "scored.csv")
         script("predict.py", "--model", work.data / "run", *files, *flags)
@@ -304,6 +304,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "| Case | Contender | Rows a second | Ratio | Share of limit | Peak GiB | Other seconds |\n|---|---|"
         + "--:|" * 5
     )
+    sizes: dict[tuple[Path, Path], tuple[float, float]] = {}
     with tempfile.TemporaryDirectory() as scratch:
         for name in args.cases:
             case, data = CASES[name], Path(scratch, "long" if CASES[name].long else "short")
@@ -312,21 +313,27 @@ def main(argv: Sequence[str] | None = None) -> None:
             write_rows(data / "train.csv", texts, labelled=True)
             write_rows(data / "validation.csv", texts[:8], labelled=True)
             model = Path(scratch, "deberta" if case.deberta else "model")
-            mean_tokens, weights = apart(make_model, args, model, case.deberta, texts)
+            if (model, data) not in sizes:
+                sizes[model, data] = apart(make_model, args, model, case.deberta, texts)
+            mean_tokens, weights = sizes[model, data]
             rows = max(1, (args.rows or (1_000_000 if gpu else 8000)) // (16 if case.long else 1))
             work = Work(case, model, data, texts, mean_tokens, gpu, args.steps or (150 if gpu else 24), rows)
             if not case.batch:
                 write_rows(data / "input" / "one.csv", texts[:1])
                 write_rows(data / "input" / "many.csv", [texts[row % len(texts)] for row in range(rows)])
-                apart(measured, our_training, replace(work, steps=4))
+                # Any run will do, and a few steps on eight rows make one.
+                apart(measured, partial(with_flags, our_training, ("--max_train_samples", "8")), replace(work, steps=3))
+                if not gpu:
+                    # Converting to int8 happens once, and is not part of scoring.
+                    apart(measured, partial(with_flags, our_prediction, ("--int8",)), replace(work, rows=0))
             operations = weights * mean_tokens * (4 if case.lora else 6 if case.batch else 2)
             usual = 0.0
             for title, contender in contenders(case, gpu, bf16, args.compile_peer).items():
                 if (args.only or "") in title:
                     rate, besides, peak = apart(measured, contender, work)
                     usual = usual or rate
-                    figures = f"{rate:,.1f} | {rate / usual:.2f} | {rate * operations / limit:.0%} | {peak:.1f} | {besides:.0f}"
-                    print(f"| {name} | {title} | {figures} |", flush=True)
+                    speed = f"{rate:,.1f} | {rate / usual:.2f} | {rate * operations / limit:.0%}"
+                    print(f"| {name} | {title} | {speed} | {peak:.1f} | {besides:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -45,14 +45,14 @@ member() {
 member tfidf TF-IDF --model tfidf
 for index in "${!encoders[@]}"; do
     member "encoder-$index" "$(basename "${encoders[index]}")" --model "${encoders[index]}" \
-        --num_train_epochs 7 --seed $((42 + index))
+        --num_train_epochs 6 --seed $((42 + index))
 done
 ensemble ensemble "${members[@]}"
 predict submissions --model "$output_dir/ensemble" --input "$data" --submission ${only[@]+"${only[@]}"}
 # An ensemble for others must name its members by their Hub ids.
 [[ -z $hub ]] || "$PYTHON" "$root/ensemble.py" "${repos[@]}" --output_dir "$output_dir/hub-ensemble" \
     --push_to_hub --hub_model_id "$hub-ensemble"
-shared student "$hub" --model "${student:-${encoders[0]}}" --teacher "$output_dir/ensemble" --num_train_epochs 7 \
+shared student "$hub" --model "${student:-${encoders[0]}}" --teacher "$output_dir/ensemble" --num_train_epochs 6 \
     ${unlabelled:+--unlabelled "$unlabelled"}
 
 table "Macro-F1, mean over languages" --splits test --published "Published, full test set" "${rows[@]}" \

@@ -24,8 +24,8 @@ def attend_in_groups(
     for mask, *parts in zip(groups["masks"], *spread, strict=True):
         q, k, v = (part.unflatten(0, mask.shape).transpose(1, 2) for part in parts)
         visible = mask[:, None, None]
-        if dropout.training and dropout.p and not q.is_cuda:
-            # The CPU's fused attention has no dropout, and its stand-in works in fp32 with a slow generator.
+        if not q.is_cuda and (q.dtype == torch.bfloat16 or (dropout.training and dropout.p)):
+            # The CPU's fused attention is slow on short texts in bf16, and has no dropout.
             scores = (q * q.shape[-1] ** -0.5) @ k.mT + torch.where(visible, 0.0, -torch.inf).to(q.dtype)
             output = dropout(scores.softmax(-1)) @ v
         else:

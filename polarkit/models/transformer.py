@@ -19,7 +19,7 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 # Enough tokens to hide a GPU's launches, and few enough to stay in a CPU's cache.
-GPU_BUDGET, CPU_BUDGET = 32768, 1024
+GPU_BUDGET, CPU_BUDGET = 32768, 2048
 
 
 def load_tokenizer(source: Path | str, **options: Any) -> Any:

@@ -36,6 +36,13 @@ def shrink(model: Any, ids: np.ndarray) -> None:
             model.set_input_embeddings(UsedRows(table, ids))
 
 
+def keep_gradient(model: Any) -> None:
+    """On a CPU, a fresh table of zeros costs a third of a step. From here on, rows are added into a lasting one."""
+    rows = model.get_input_embeddings()
+    if isinstance(rows, UsedRows):
+        rows.sparse, rows.weight.grad = True, torch.zeros_like(rows.weight)
+
+
 def restore(model: Any) -> None:
     rows = model.get_input_embeddings()
     if isinstance(rows, UsedRows):

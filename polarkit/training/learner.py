@@ -88,6 +88,10 @@ class Learner:
         long_run = weights * float(self.feed.sizes.sum()) * len(study.jobs) > WORTH_COMPILING
         compiled = batcher.kernel and (long_run if args.torch_compile is None else args.torch_compile)
         self.network = Network(self.model, compiled, masking and masking.word_head(backbone.word_head)).to(device)
+        # Several processes keep their gradients in the buffers that they average.
+        self.keeps_gradients = self.shrunk and device.type == "cpu" and accelerator.num_processes == 1
+        if self.keeps_gradients:
+            embeddings.keep_gradient(self.model)
         self.backend = TorchBackend(Network(self.model), batcher, None if dtype == torch.float32 else dtype)
         if job is study.jobs[0]:
             say(self._describe(compiled))
@@ -159,6 +163,6 @@ class Learner:
             where += f" with {torch.get_num_threads()} threads"
         rows = math.ceil(len(feed.tokens) / feed.plan.steps_per_epoch)
         return (
-            f"Training for {len(feed.plan.steps):,} steps of about {rows} rows at a peak rate of {args.learning_rate:g}, "
-            f"on {where} in {args.precision}, with {path}."
+            f"Training for {len(feed.plan.steps):,} steps of about {rows} rows, at a peak rate of "
+            f"{args.learning_rate:g}, on {where} in {args.precision}, with {path}."
         )
