@@ -267,7 +267,7 @@ def make_model(args: argparse.Namespace, folder: Path, deberta: bool, texts: lis
         config = transformers.AutoConfig.from_pretrained(args.model, **head)
         if deberta:
             config = transformers.DebertaV2Config(
-                config.vocab_size, pad_token_id=tokenizer.pad_token_id, **DEBERTA, **head
+                vocab_size=config.vocab_size, pad_token_id=tokenizer.pad_token_id, **DEBERTA, **head
             )
         auto = transformers.AutoModelForSequenceClassification
         model = (
