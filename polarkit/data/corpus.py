@@ -11,6 +11,7 @@ import numpy as np
 
 from polarkit.data.download import REPOSITORY, polar_folder
 from polarkit.data.flags import Columns
+from polarkit.data.formats import ROWS_PER_CHUNK
 from polarkit.data.ids import given_ids
 from polarkit.data.labels import has_label, infer_task, voted_labels
 from polarkit.data.languages import WITHOUT_MANIFESTATIONS, normalise
@@ -234,9 +235,14 @@ def _fingerprint(splits: Sequence[Posts]) -> str:
         for name, column in vars(posts).items():
             if column is not None:
                 digest.update(f"{name} {len(column)}".encode())
-                # NaN has many bit patterns.
-                is_text = column.dtype == object
-                digest.update("\0".join(column).encode() if is_text else np.nan_to_num(column, nan=-1).tobytes())
+                # In pieces, since one string of all the texts would double the memory in use.
+                for start in range(0, len(column), ROWS_PER_CHUNK):
+                    piece = column[start : start + ROWS_PER_CHUNK]
+                    if column.dtype == object:
+                        digest.update((b"\0" if start else b"") + "\0".join(piece).encode())
+                    else:
+                        # NaN has many bit patterns.
+                        digest.update(np.nan_to_num(piece, nan=-1).tobytes())
     return digest.hexdigest()
 
 

@@ -7,6 +7,7 @@ import io
 import json
 import logging
 import sys
+from array import array
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -198,10 +199,10 @@ def _grid(
         positions.append(position)
         size += len(content)
         if len(rows) == rows_per_chunk or size > CHARACTERS_PER_CHUNK:
-            yield Table(name, header, list(zip(*rows, strict=True)), tuple(positions), unit)
+            yield Table(name, header, list(zip(*rows, strict=True)), array("q", positions), unit)
             rows, positions, size = [], [], 0
     if rows:
-        yield Table(name, header, list(zip(*rows, strict=True)), tuple(positions), unit)
+        yield Table(name, header, list(zip(*rows, strict=True)), array("q", positions), unit)
 
 
 def _json(name: str, lines: Iterator[str], rows_per_chunk: int) -> Iterator[Table]:
@@ -239,7 +240,7 @@ def _json(name: str, lines: Iterator[str], rows_per_chunk: int) -> Iterator[Tabl
         if not rows:
             return
         values = [np.fromiter((row.get(key) for row in rows), object, len(rows)) for key in header]
-        yield Table(name, list(header), values, tuple(positions), unit)
+        yield Table(name, list(header), values, array("q", positions), unit)
 
 
 def _parquet(file: Path, rows_per_chunk: int) -> Iterator[Table]:

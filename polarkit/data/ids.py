@@ -33,11 +33,13 @@ class Occurrences:
         run = chunk[order]
         counts = np.arange(len(run)) - np.searchsorted(run, run)
         for old in self.runs:
-            counts += np.searchsorted(old, run, "right") - np.searchsorted(old, run)
+            first = np.searchsorted(old, run)
+            again = np.flatnonzero(old.take(first, mode="clip") == run)
+            counts[again] += np.searchsorted(old, run[again], "right") - first[again]
         while self.runs and len(self.runs[-1]) <= len(run):
             run = np.concatenate([self.runs.pop(), run])
             run.sort(kind="stable")
-        self.runs.append(run)
+        self.runs += [run] if len(run) else []
         earlier = np.empty_like(counts)
         earlier[order] = counts
         return earlier

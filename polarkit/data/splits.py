@@ -30,21 +30,22 @@ def linked(*families: Sequence[Any]) -> np.ndarray:
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
-    count = nodes = len(families[0][0])
-    rows, targets = [], []
+    count = len(families[0][0])
+    pairs = []
     for family in families:
         values = np.concatenate([c if isinstance(c, np.ndarray) else np.array(c, object) for c in family])
         filled = np.flatnonzero(values.astype(bool))
         keys = digests(values[filled]) if values.dtype == object else values[filled]
-        distinct, codes = np.unique(keys, return_inverse=True)
-        rows.append(filled % count)
-        targets.append(nodes + codes)
-        nodes += len(distinct)
-    edges = np.concatenate(rows), np.concatenate(targets)
-    graph = coo_array((np.ones(len(edges[0]), bool), edges), shape=(nodes, nodes))
-    components = connected_components(graph, directed=False)[1][:count]
-    _, first, inverse = np.unique(components, return_index=True, return_inverse=True)
-    return first[inverse]
+        # Most rows share nothing, and a graph of only the repeats stays small enough for the processor's cache.
+        order = np.argsort(keys)
+        repeats = np.flatnonzero(np.diff(keys[order]) == 0)
+        pairs.append(filled[order[np.stack([repeats, repeats + 1])]] % count)
+    tied, edges = np.unique(np.hstack(pairs), return_inverse=True)
+    graph = coo_array((np.ones(edges.size // 2, bool), tuple(edges.reshape(2, -1))), shape=(len(tied), len(tied)))
+    components = connected_components(graph, directed=False)[1]
+    leaders = np.arange(count)
+    leaders[tied] = tied[np.unique(components, return_index=True)[1][components]]
+    return leaders
 
 
 def stratify(posts: Posts, shares: Sequence[float]) -> np.ndarray:
@@ -62,7 +63,11 @@ def stratify(posts: Posts, shares: Sequence[float]) -> np.ndarray:
             f"kept together, they form only {len(sizes)}. Add rows, or choose a finer --group_column."
         )
     langs = encode(posts.langs)[1]
-    by_cluster = np.lexsort((langs, keys, cluster))
+    # Only rows with company need the slow sort that makes a cluster's leader independent of their order.
+    by_cluster = np.argsort(cluster, kind="stable")
+    tied = np.repeat(sizes > 1, sizes)
+    rows = by_cluster[tied]
+    by_cluster[tied] = rows[np.lexsort((langs[rows], keys[rows], cluster[rows]))]
     starts = np.cumsum(sizes) - sizes
     leaders = by_cluster[starts]
     # The last column counts rows, so that those without a positive label are dealt out too.
@@ -71,7 +76,7 @@ def stratify(posts: Posts, shares: Sequence[float]) -> np.ndarray:
     # Hashes are the shuffle. Empty texts all hash alike, so their ids stand in.
     shuffle = keys[leaders]
     shuffle[shuffle == 0] = digests(posts.ids[leaders[shuffle == 0]])
-    order = np.argsort(shuffle, kind="stable")
+    order = np.argsort(shuffle)
 
     parts = np.full(len(sizes), -1)
     # What each part is still owed of each label. Rounding in one language is made up for in the next.
