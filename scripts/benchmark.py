@@ -11,6 +11,7 @@ import csv
 import json
 import multiprocessing
 import os
+import re
 import resource
 import runpy
 import sys
@@ -86,10 +87,10 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     flag("--model", default="FacebookAI/xlm-roberta-large")
     flag("--random_weights", action="store_true", help="need only the model's config and tokenizer")
     flag("--cases", nargs="+", choices=CASES, default=list(CASES))
-    flag("--steps", type=COUNT, help="of training (default: 150 on a GPU, 24 on a CPU)")
+    flag("--steps", type=COUNT, help="of training (default: 75 on a GPU, 24 on a CPU)")
     flag("--rows", type=COUNT, help="to predict (default: a million on a GPU, 8,000 on a CPU); peers get fewer")
     flag("--compile_peer", action="store_true", help="also try Trainer's torch_compile, which takes minutes to start")
-    flag("--only", help="run just the contenders whose name holds this")
+    flag("--skip", metavar="REGEX", help="leave out the rows whose 'case | contender' matches this")
     return parser.parse_args(argv)
 
 
@@ -130,10 +131,10 @@ def trainer(work: Work, tuned: bool = False, **options: Any) -> tuple[float, flo
         import peft
 
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", r=16, target_modules="all-linear"))
-    encoded = tokenizer(work.texts[: work.steps * batch], truncation=True, max_length=MAX_LENGTH)["input_ids"]
-    rows = [
-        {"input_ids": encoded[row % len(encoded)], "labels": [1.0, 0, 0, 1, 0]} for row in range(work.steps * batch)
-    ]
+    # From 200 batches up, Trainer sorts 50 at a time, as on a whole corpus. A GPU's timed steps span such a round.
+    count = batch * max(work.steps, 200 * work.gpu)
+    encoded = tokenizer(work.texts[:count], truncation=True, max_length=MAX_LENGTH)["input_ids"]
+    rows = [{"input_ids": encoded[row % len(encoded)], "labels": [1.0, 0, 0, 1, 0]} for row in range(count)]
     padding = transformers.DataCollatorWithPadding(tokenizer, pad_to_multiple_of=8 if tuned and work.gpu else None)
     tokens, moments = [], []
 
@@ -159,7 +160,7 @@ def trainer(work: Work, tuned: bool = False, **options: Any) -> tuple[float, flo
     peer.save_model()
     # Grouped batches differ in length, so tokens are counted, and turned into rows of the mean length.
     rate = sum(tokens[work.warm_up : work.steps]) / work.mean_tokens / (moments[1] - moments[0])
-    return rate, time.perf_counter() - start - len(rows) / rate
+    return rate, time.perf_counter() - start - work.steps * batch / rate
 
 
 def our_prediction(work: Work, *flags: str) -> tuple[float, float]:
@@ -183,7 +184,7 @@ def pipeline(work: Work, batch: int = 1, by_length: bool = False, dtype: str = "
     device = 0 if work.gpu else -1
     classify = transformers.pipeline("text-classification", str(work.data / "run"), device=device, dtype=dtype)
     score = partial(classify, batch_size=batch, top_k=None, truncation=True)
-    texts = work.texts[: max(8, work.rows // (50 if work.gpu else 4))]
+    texts = work.texts[: max(8, work.rows // (80 if work.gpu else 4))]
     score(texts[: len(texts) // 8])
     ready = now(work.gpu)
     if by_length:
@@ -203,7 +204,7 @@ def now(gpu: bool) -> float:
 
 
 def contenders(case: Case, gpu: bool, bf16: bool, compile_peer: bool) -> dict[str, Callable[[Work], Any]]:
-    """The peer on its usual settings comes first, and the ratios are to it."""
+    """The peer on its usual settings comes first. Ratios are to the first that is run."""
     found: dict[str, Callable[[Work], Any]] = {}
     if case.batch:
         found = {"Trainer": trainer, "Trainer, grouped by length": partial(trainer, tuned=True)}
@@ -317,7 +318,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 sizes[model, data] = apart(make_model, args, model, case.deberta, texts)
             mean_tokens, weights = sizes[model, data]
             rows = max(1, (args.rows or (1_000_000 if gpu else 8000)) // (16 if case.long else 1))
-            work = Work(case, model, data, texts, mean_tokens, gpu, args.steps or (150 if gpu else 24), rows)
+            work = Work(case, model, data, texts, mean_tokens, gpu, args.steps or (75 if gpu else 24), rows)
             if not case.batch:
                 write_rows(data / "input" / "one.csv", texts[:1])
                 write_rows(data / "input" / "many.csv", [texts[row % len(texts)] for row in range(rows)])
@@ -329,7 +330,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             operations = weights * mean_tokens * (4 if case.lora else 6 if case.batch else 2)
             usual = 0.0
             for title, contender in contenders(case, gpu, bf16, args.compile_peer).items():
-                if (args.only or "") in title:
+                if not (args.skip and re.search(args.skip, f"{name} | {title}")):
                     rate, besides, peak = apart(measured, contender, work)
                     usual = usual or rate
                     speed = f"{rate:,.1f} | {rate / usual:.2f} | {rate * operations / limit:.0%}"
