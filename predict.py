@@ -10,8 +10,9 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
@@ -28,8 +29,10 @@ if TYPE_CHECKING:
     from polarkit.data.posts import Posts
     from polarkit.predictor import Predictor
 
+    Write = Callable[[Any], None]
     Scored = Iterator[tuple[Posts, Any, np.ndarray]]
 
+ROLES = ("text_column", "id_column", "language_column")
 PRECISIONS = {
     "int8": "faster on a CPU, for slightly different probabilities",
     "bf16": "likewise, on a CPU that has bf16",
@@ -69,6 +72,38 @@ def check_flags(args: argparse.Namespace) -> None:
         raise UserError("Several processes can't share standard input. Give --input a file.")
 
 
+@contextlib.contextmanager
+def checked_output(args: argparse.Namespace) -> Iterator[Write | None]:
+    """Refuse a mistaken --output before the model loads. Yields the table's writer, where there is to be a table."""
+    from polarkit.data.writer import check_not_input, table_writer
+    from polarkit.predictor import task_of
+    from polarkit.submissions import check_submission
+
+    if args.submission:
+        check_submission(args.output, task_of(args.model), soft=args.soft, team=args.team)
+        if args.output.is_file():
+            check_not_input(args.output, [args.input])
+        args.output.parent.mkdir(parents=True, exist_ok=True)
+    if args.submission or not processes.is_main():
+        yield None
+    else:
+        with table_writer(args.output, [args.input] if args.input else []) as write:
+            yield write
+
+
+def inherit_columns(args: argparse.Namespace, source: Path, predictor: Predictor) -> None:
+    """Where the user names no column, take the one that training named, if the input has it."""
+    from polarkit.data.sources import read_tables
+
+    named = [(role, name) for run in predictor.runs for role in ROLES if (name := run.flags.get(role))]
+    # A pipe can be read only once, so its header can't be looked at first.
+    if named and (source.is_file() or source.is_dir()):
+        head = next(read_tables(args.input, Columns.from_args(args), [name for _, name in named]), None)
+        for role, name in named:
+            if getattr(args, role) is None and head and head.find(name):
+                setattr(args, role, name)
+
+
 def read(args: argparse.Namespace, predictor: Predictor) -> Iterator[tuple[Posts, Any]]:
     from polarkit.data.languages import normalise
     from polarkit.data.posts import UNKNOWN_LANGUAGE
@@ -77,7 +112,8 @@ def read(args: argparse.Namespace, predictor: Predictor) -> Iterator[tuple[Posts
     if args.text:
         yield posts_from_texts(args.text, predictor.task, args.language), None
         return
-    options: dict[str, Any] = {"context": "context" in predictor.preparations, "unique_ids": args.submission}
+    context = any(run.preparation == "context" for run in predictor.runs)
+    options: dict[str, Any] = {"context": context, "unique_ids": args.submission}
     for posts, kept in stream_posts(args.input, predictor.task, Columns.from_args(args), args.keep_columns, **options):
         if args.language:
             posts.langs[posts.langs == UNKNOWN_LANGUAGE] = normalise(args.language)
@@ -101,36 +137,33 @@ def watched(scored: Scored, predictor: Predictor, screen: TextIO) -> Scored:
         print(score_table({"input": scores}), file=screen)
 
 
-def write_table(args: argparse.Namespace, predictor: Predictor, scored: Scored) -> None:
+def write_table(args: argparse.Namespace, predictor: Predictor, scored: Scored, write: Write) -> None:
     import pyarrow as pa
 
-    from polarkit.data.writer import table_writer
+    from polarkit.data.tables import plain
 
-    with table_writer(args.output, [args.input] if args.input else []) as write:
-        for posts, kept, prob in scored:
-            table = pa.table({"id": pa.array(posts.ids, pa.string()), **predictor.columns(prob, posts.langs)})
-            for name in args.keep_columns:
-                if name != "id":
-                    table = table.append_column(f"input_{name}" if name in table.column_names else name, kept[name])
-            write(table)
+    # The input's `id` is the first column already, unless the ids come from elsewhere.
+    keep = [name for name in args.keep_columns if not plain(name) == plain(args.id_column or "id") == "id"]
+    for posts, kept, prob in scored:
+        table = pa.table({"id": pa.array(posts.ids, pa.string()), **predictor.columns(prob, posts.langs)})
+        # Spreadsheets, databases and score.py would take `Toxic` for `toxic`.
+        taken = set(map(plain, table.column_names))
+        for name in keep:
+            table = table.append_column(f"input_{name}" if plain(name) in taken else name, kept[name])
+        write(table)
 
 
 def submit(args: argparse.Namespace, predictor: Predictor, scored: Scored) -> list[Path]:
     import numpy as np
 
     from polarkit.data.posts import concatenate
-    from polarkit.data.writer import check_not_input
     from polarkit.probabilities import Probabilities
-    from polarkit.submissions import check_submission, write_submission
+    from polarkit.submissions import write_submission
 
-    task = predictor.task
-    check_submission(args.output, task, soft=args.soft, team=args.team)
-    if args.output.is_file():
-        check_not_input(args.output, [args.input])
     chunks, _, probs = zip(*scored, strict=True)
-    split = Probabilities.of(concatenate(chunks), task.labels, np.concatenate(probs))
+    split = Probabilities.of(concatenate(chunks), predictor.task.labels, np.concatenate(probs))
     split = replace(split, pred=predictor.decide(split.prob, split.langs))
-    return write_submission(args.output, task, split, soft=args.soft, team=args.team)
+    return write_submission(args.output, predictor.task, split, soft=args.soft, team=args.team)
 
 
 @without_traceback
@@ -139,25 +172,29 @@ def main(argv: Sequence[str] | None = None) -> None:
     check_flags(args)
     processes.use_all_cores()
 
+    from polarkit.data.layouts import locate
     from polarkit.predictor import Predictor
 
-    predictor = Predictor(args.model, args.precision, args.max_tokens_per_batch)
-    if processes.process_count() > 1:
-        processes.say(f"Sharing the input among {processes.join().num_processes} processes.")
-    scored = predictor.stream(read(args, predictor))
-    if not processes.is_main():
-        # The other processes score their share of each chunk, and the main one writes.
-        for _ in scored:
-            pass
-        return
-    # Standard output may be carrying the table.
-    scored = watched(scored, predictor, sys.stdout if args.output else sys.stderr)
-    if args.submission:
-        print("Saved", ", ".join(map(str, submit(args, predictor, scored))))
-    else:
-        write_table(args, predictor, scored)
-        if args.output:
-            print("Saved", args.output)
+    source = locate(args.input, Columns.from_args(args)) if args.input else None
+    with checked_output(args) as write:
+        predictor = Predictor(args.model, args.precision, args.max_tokens_per_batch)
+        if source:
+            inherit_columns(args, source, predictor)
+        if processes.process_count() > 1:
+            processes.say(f"Sharing the input among {processes.join().num_processes} processes.")
+        scored = predictor.stream(read(args, predictor))
+        if not processes.is_main():
+            # The other processes score their share of each chunk, and the main one writes.
+            for _ in scored:
+                pass
+            return
+        # Standard output may be carrying the table.
+        scored = watched(scored, predictor, sys.stdout if args.output else sys.stderr)
+        if write:
+            write_table(args, predictor, scored, write)
+        saved = submit(args, predictor, scored) if args.submission else [args.output]
+    if args.output:
+        print("Saved", ", ".join(map(str, saved)))
 
 
 if __name__ == "__main__":

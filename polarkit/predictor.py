@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from safetensors import SafetensorError
 
 from polarkit import hub, processes
 from polarkit.combining.ensembles import ENSEMBLE_RECORD, Ensemble
@@ -17,7 +18,7 @@ from polarkit.errors import UserError
 from polarkit.models.kinds import CLASSIC, classic_module
 from polarkit.models.scoring import score_tokens
 from polarkit.models.tokens import Encoder, Tokens
-from polarkit.runs import Run
+from polarkit.runs import Run, check_model_files, damaged
 from polarkit.tasks import Task
 
 Extra = TypeVar("Extra")
@@ -26,11 +27,17 @@ Encoded = dict[str, Tokens]
 Scorer = Callable[[Posts, Encoded], np.ndarray]
 
 
+def task_of(ref: str) -> Task:
+    """Without loading or downloading any weights."""
+    folder = hub.model_source(ref, weights=False).folder
+    return (Ensemble if (folder / ENSEMBLE_RECORD).exists() else Run).read(folder).task
+
+
 class Predictor:
     def __init__(self, ref: str | Path, precision: str | None = None, budget: int | None = None) -> None:
         self.precision, self.budget = precision, budget
         self.encoders: dict[str, Encoder] = {}
-        self.preparations: set[str] = set()
+        self.runs: list[Run] = []
         if processes.process_count() > 1:
             processes.join()
         self.task, self._scorer, self.ensemble = self._load(hub.model_source(str(ref)))
@@ -70,7 +77,7 @@ class Predictor:
     def columns(self, prob: np.ndarray, langs: np.ndarray) -> dict[str, np.ndarray]:
         """A prediction table's columns. Its decisions are gated, so that no row contradicts itself."""
         decisions = self.task.gate(self.decide(prob, langs)).astype(np.int8)
-        columns = {}
+        columns: dict[str, np.ndarray] = {}
         for number, label in enumerate(self.task.labels):
             columns |= {f"prob_{label}": prob[:, number], label: decisions[:, number]}
         return columns
@@ -96,9 +103,13 @@ class Predictor:
 
             return ensemble.task, combined, ensemble
         run = Run.read(source.folder)
-        self.preparations.add(run.preparation)
+        self.runs.append(run)
+        check_model_files(source.folder)
         load = self._load_classic if run.kind in CLASSIC else self._load_network
-        folds = [load(run, folder) for folder in run.model_folders(source.folder)]
+        try:
+            folds = [load(run, folder) for folder in run.model_folders(source.folder)]
+        except (SafetensorError, ValueError, KeyError, TypeError) as error:
+            raise damaged(source.folder, repr(error)[:200]) from None
         return run.task, lambda *chunk: np.mean([score(*chunk) for score in folds], axis=0, dtype=np.float64), None
 
     def _load_classic(self, run: Run, folder: Path) -> Scorer:
@@ -110,7 +121,9 @@ class Predictor:
         from polarkit.models.transformer import TorchBackend, load_model, load_tokenizer
 
         vocabulary = b"".join(path.read_bytes() for path in sorted(folder.glob("*token*.json")))
-        key = run.preparation + hashlib.sha256(vocabulary).hexdigest()
+        # A few tokenizers, such as BERTweet's, keep their vocabulary in files of their own naming.
+        known = (folder / "tokenizer.json").exists()
+        key = run.preparation + (hashlib.sha256(vocabulary).hexdigest() if known else str(folder))
         if key not in self.encoders:
             self.encoders[key] = Encoder(load_tokenizer(folder), run.preparation)
         pad_id = self.encoders[key].pad_id

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from polarkit.errors import UserError
 from polarkit.folders import read_record
 from polarkit.tasks import Task
 
 RUN_RECORD = "run.json"
 FORMAT_VERSION = 1
+NOT_THE_MODEL = {"probabilities", "adapter", "metrics.json", "history.json", "report.html", "README.md"}
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,22 @@ class Run:
     @classmethod
     def read(cls, folder: Path) -> "Run":
         record = read_record(folder / RUN_RECORD, FORMAT_VERSION)
-        record["task"] = Task.from_json(record["task_definition"])
-        return cls(**{name: record[name] for name in cls.__dataclass_fields__})
+        try:
+            record["task"] = Task.from_json(record["task_definition"])
+            return cls(**{name: record[name] for name in cls.__dataclass_fields__})
+        except (KeyError, TypeError) as error:
+            raise damaged(folder, f"{RUN_RECORD}: {error!r}") from None
+
+
+def damaged(folder: Path, reason: str) -> UserError:
+    return UserError(f"The run in {folder} is damaged ({reason}). Restore it from a copy, or train it again.")
+
+
+def check_model_files(folder: Path) -> None:
+    """Without one of its files a tokenizer may load all the same, and give other tokens."""
+    for name in read_record(folder / RUN_RECORD, FORMAT_VERSION).get("files", ()):
+        if NOT_THE_MODEL.isdisjoint(name.split("/")) and not (folder / name).is_file():
+            raise damaged(folder, f"{name} is missing")
 
 
 def fold_folder(run_folder: Path, fold: int) -> Path:
