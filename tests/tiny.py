@@ -29,6 +29,18 @@ FAMILIES = {
     "modernbert": {"max_position_embeddings": 64, "local_attention": 8, "cls_token_id": 0, "sep_token_id": 2},
     "llama": {"max_position_embeddings": 64, "num_key_value_heads": 2, "pad_token_id": None},
     "gpt2": {"max_position_embeddings": 64, "pad_token_id": None},
+    "distilbert": {"max_position_embeddings": 64, "hidden_dim": 64},
+    "electra": {"max_position_embeddings": 64, "embedding_size": 16},
+    "albert": {"max_position_embeddings": 64, "embedding_size": 16},
+    "mpnet": {"max_position_embeddings": 66},
+    "bart": {
+        "max_position_embeddings": 64,
+        "decoder_layers": 1,
+        "decoder_attention_heads": 2,
+        "encoder_ffn_dim": 64,
+        "decoder_ffn_dim": 64,
+    },
+    "t5": {"d_ff": 64, "d_kv": 16, "decoder_start_token_id": 1},
     "xlnet": {"d_head": 16, "d_inner": 64},
 }
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 TILE = 64
 
@@ -129,9 +130,6 @@ def _launch(kernel: Any, dropout: float, *tensors: torch.Tensor) -> None:
     size, heads, width = tensors[0].shape
     inputs = [tensor.contiguous() for tensor in tensors]
     kernel[triton.cdiv(size, TILE), heads](*inputs, size, heads, width, width**-0.5, dropout, TILE, num_stages=1)
-
-
-Tensor = torch.Tensor
 
 
 def _outputs(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:

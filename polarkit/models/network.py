@@ -59,6 +59,11 @@ class Network(torch.nn.Module):
         return {"logits": logits, "words": self.word_head(states)} if "asked" in batch else {"logits": logits}
 
     def _padded(self, batch: dict[str, Any], asked: torch.Tensor | None) -> tuple[torch.Tensor, Any]:
+        config, ids = self.model.config, batch["input_ids"]
+        if config.is_encoder_decoder and (ids == config.eos_token_id).sum(1).unique().numel() > 1:
+            # BART and T5 refuse a batch in which only some texts spell out the end token, as HTML's </s> does.
+            rows = [{name: value[row, None] for name, value in batch.items()} for row in range(len(ids))]
+            return torch.cat([self.model(**row).logits for row in rows]), None
         if asked is None:
             return self.model(**batch).logits, None
         outputs = self.model(**batch, output_hidden_states=True)

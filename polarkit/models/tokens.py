@@ -43,7 +43,8 @@ class Encoder:
         self.pad_id: int = tokenizer.pad_token_id
 
     def encode(self, posts: Posts) -> Tokens:
-        ids, lengths = [np.empty(0, np.int32)], []
+        ids = [np.empty(0, np.int32)]
+        lengths: list[int] = []
         for start in range(0, len(posts), TEXTS_A_CALL):
             part = posts.take(slice(start, start + TEXTS_A_CALL))
             rows = self._ids(prepare(part, self.preparation))
@@ -67,7 +68,9 @@ class Encoder:
 
     def _cut_context(self, *pieces: str) -> list[int]:
         """Drop the context that is furthest from the text, and keep the text."""
-        before, text, after = self.tokenizer(list(pieces), add_special_tokens=False, verbose=False)["input_ids"]
+        # To a byte-level tokenizer, the space that joins two pieces is part of the next word.
+        spaced = [f" {piece}" if piece and any(pieces[:place]) else piece for place, piece in enumerate(pieces)]
+        before, text, after = self.tokenizer(spaced, add_special_tokens=False, verbose=False)["input_ids"]
         probe = self.tokenizer("a", return_special_tokens_mask=True)
         special = probe["special_tokens_mask"]
         opening = probe["input_ids"][: special.index(0)]
