@@ -206,7 +206,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     processes.use_all_cores()
 
     from polarkit.reports.terminal import score_table
-    from polarkit.training.records import write_records
+    from polarkit.training.records import write_errors_page, write_records
     from polarkit.training.study import Study
     from polarkit.training.workspace import Workspace, require_same
 
@@ -227,15 +227,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     processes.on_main(check_push, args, workspace.path)
     if not only_push:
         with workspace.claimed(study.settings(), args.overwrite_output_dir):
-            results = train_all(study, workspace)
+            results = [] if processes.on_main(lambda: workspace.sealed) else train_all(study, workspace)
             # The other processes leave here, since a collective would time out during a long upload.
             if processes.is_main():
-                if not workspace.sealed:
+                if results:
                     write_records(study, results, workspace)
                 workspace.publish()
+                write_errors_page(study, workspace)
     if processes.is_main():
         print(score_table(read_json(workspace.path / "metrics.json")))
-        print(f"Saved {workspace.path}. Its report.html shows where the model fails.")
+        print(f"Saved {workspace.path}. Its report.html and errors.html show where the model fails.")
         push(args, workspace.path)
 
 

@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+# Read at the very start, since the launcher may be killed while the data loads.
+LAUNCHER = os.getppid()
+
 
 def process_count() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
@@ -18,6 +21,11 @@ def is_main() -> bool:
 
 def launched_by_accelerate() -> bool:
     return "ACCELERATE_DYNAMO_BACKEND" in os.environ
+
+
+def orphaned() -> bool:
+    """A launcher that is killed does not pass the signal on."""
+    return launched_by_accelerate() and os.getppid() != LAUNCHER
 
 
 def say(message: str) -> None:
@@ -39,8 +47,11 @@ def join() -> Any:
     """Accelerate's process state. Without `cpu=True`, launched CPU processes would each believe they are alone."""
     import torch
     from accelerate import PartialState
+    from accelerate.utils import parse_flag_from_env
 
-    return PartialState(cpu=process_count() > 1 and not torch.cuda.is_available())
+    # Unlike Accelerator, PartialState overlooks the launcher's `use_cpu`.
+    asked = parse_flag_from_env("ACCELERATE_USE_CPU")
+    return PartialState(cpu=asked or (process_count() > 1 and not torch.cuda.is_available()))
 
 
 def go_alone() -> None:

@@ -1,5 +1,7 @@
 """Several real processes, through Accelerate's launcher, against one."""
 
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -91,6 +93,18 @@ def test_two_ranks_predict_each_row_once_and_in_order(job, alone, tmp_path):
     pd.testing.assert_frame_equal(
         pd.read_csv(tmp_path / "out.csv"), predicted(alone, source), check_dtype=False, atol=1e-5
     )
+
+
+@pytest.mark.parametrize(("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)])
+def test_a_signal_to_the_launcher_leaves_a_checkpoint(job, tmp_path, monkeypatch, send, number):
+    monkeypatch.setenv("MKL_NUM_THREADS", "1")
+    options = job | {"num_train_epochs": 999, "patience": 999, "output_dir": tmp_path}
+    command = [sys.executable, *map(str, launcher("cpu", "train.py")), *flags(**options)]
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True, start_new_session=True) as launched:
+        assert any("Epoch 1:" in line for line in launched.stderr)
+        send(launched.pid, number)
+        assert "Stopped and saved" in launched.stderr.read()
+    assert (tmp_path / "unfinished" / "progress" / "model.checkpoint").exists()
 
 
 def test_a_bare_launch_uses_every_core():

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import threading
 import time
@@ -10,10 +11,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 from running import trained
 from tiny import polar_folder, tiny_backbone
 
-from polarkit.training import state
+from polarkit.training import state, workspace
+from polarkit.training.learner import Learner
 from polarkit.training.monitor import Monitor
 
 # The full check is POLARKIT_KILLS=20.
@@ -138,3 +141,42 @@ def test_changed_settings_and_data_are_refused_by_name(job, tmp_path, monkeypatc
         trained(tmp_path / "run", **job | {"data": polar_folder(tmp_path / "data", rows=(60, 11, 5), seed=1)})
     assert list(tmp_path.rglob("*.checkpoint"))
     assert (trained(tmp_path / "run", **job, seed=1, overwrite_output_dir=True) / "run.json").exists()
+
+
+def test_a_backbone_may_move_but_not_change(job, whole, tmp_path, monkeypatch, capsys):
+    fill_the_disk_at(monkeypatch, 2)
+    with pytest.raises(SystemExit):
+        trained(tmp_path / "run", **job)
+    other = tiny_backbone(tmp_path / "other" / "model", word_head=True, initializer_range=0.1)
+    with pytest.raises(SystemExit, match=r"--model was model .* and is now model"):
+        trained(tmp_path / "run", **job | {"model": other})
+    trained(tmp_path / "run", **job | {"model": shutil.copytree(job["model"], tmp_path / "moved" / "model")})
+    assert "Continuing from step 3" in capsys.readouterr().err
+
+
+def test_a_kill_before_the_tidying_up_does_not_cost_the_next_run_its_weights(job, tmp_path, monkeypatch):
+    job = job | {"max_steps": 2, "folds": 2, "overwrite_output_dir": True}
+    with monkeypatch.context() as killed:
+        killed.setattr(workspace.Workspace, "discard", lambda _: None)
+        wanted = contents(trained(tmp_path / "run", **job))
+    assert contents(trained(tmp_path / "run", **job)) == wanted
+
+
+def test_a_second_process_leaves_the_folder_to_the_first(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(workspace, "LOCK_SECONDS", 0)
+    with FileLock(tmp_path / "unfinished" / "lock"):
+        (tmp_path / "unfinished" / "settings.json").write_text("{}")
+        with pytest.raises(SystemExit, match="Another process is training"):
+            trained(tmp_path, **job, overwrite_output_dir=True)
+    assert (tmp_path / "unfinished" / "settings.json").read_text() == "{}"
+
+
+def test_a_stop_during_the_last_scoring_costs_no_training(job, tmp_path, monkeypatch, capsys):
+    job = job | {"max_steps": 5, "save_steps": None}
+    wanted = contents(trained(tmp_path / "whole", **job))
+    with monkeypatch.context() as stopped, pytest.raises(SystemExit):
+        stopped.setattr("polarkit.training.monitor.LAST_CHECKPOINT_SECONDS", 0)
+        stopped.setattr(Learner, "finish", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+        trained(tmp_path / "run", **job)
+    assert contents(trained(tmp_path / "run", **job)) == wanted
+    assert "Continuing from step 5 of 5" in capsys.readouterr().err

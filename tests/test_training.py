@@ -47,15 +47,16 @@ def test_each_path_learns(data, tmp_path, capsys, family):
         ("modernbert", "polartype"),
         ("gpt2", "polardetect"),
         ("llama", "polartype"),
+        *((family, "polartype") for family in ("distilbert", "electra", "albert", "mpnet", "xlnet", "bart", "t5")),
     ],
 )
 def test_pipeline_predict_and_the_stored_probabilities_agree(data, tmp_path, family, task):
     model = tiny_backbone(tmp_path / "model", family)
-    run = trained(tmp_path / "run", task=task, data=data, model=model, max_steps=20)
+    run = trained(tmp_path / "run", task=task, data=data, model=model, max_steps=8)
     ours, labels = probabilities(predicted(run, data / "test")), TASKS[task].labels
     np.testing.assert_allclose(ours, probabilities(stored(run)), atol=1e-5)
     np.testing.assert_allclose(ours, from_pipeline(run, texts_of(data / "test"), labels), atol=1e-5)
-    odd = ["cuea " * 10_000, "a <pad> b </s>", "NA", "😀"]
+    odd = ["cuea " * 10_000, "a <pad> b </s>", "a b c d", "NA", "😀"]
     rows = polarkit.load(run).predict([*odd, ""])
     ours = [[row[f"prob_{label}"] for label in labels] for row in rows]
     np.testing.assert_allclose(ours[:-1], from_pipeline(run, odd, labels), atol=1e-5)
@@ -158,6 +159,30 @@ def test_a_finished_run_is_replaced_only_on_request_and_other_files_stay(job, tm
     assert not (run / "config.json").exists()
     with pytest.raises(SystemExit, match="holds other files"):
         trained(job["data"], **job, overwrite_output_dir=True)
+
+
+def test_the_page_of_errors_holds_this_runs_texts_and_is_not_among_its_files(job, tmp_path):
+    run = trained(tmp_path / "run", **job)
+    assert any(text in (run / "errors.html").read_text() for text in texts_of(job["data"] / "test"))
+    assert "errors.html" not in read(run, "run")["files"]
+    other = polar_folder(tmp_path / "other", rows=(30, 9, 0), languages=["deu"], seed=1)
+    trained(run, **job | {"data": other}, overwrite_output_dir=True)
+    page = (run / "errors.html").read_text()
+    assert "deu-dev-" in page
+    assert "eng-" not in page
+
+
+def test_a_damaged_backbone_is_named(job, tmp_path):
+    (tiny_backbone(tmp_path / "cut") / "model.safetensors").write_bytes(b"too short to be one")
+    with pytest.raises(SystemExit, match="cut can't be loaded"):
+        trained(tmp_path / "run", **job | {"model": tmp_path / "cut"})
+
+
+def test_a_path_under_the_home_folder_is_not_recorded(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    polar_folder(tmp_path / "secret" / "posts", rows=(30, 9, 0))
+    run = trained(tmp_path / "run", task="polardetect", model="tfidf", data="~/secret/posts")
+    assert read(run, "run")["flags"]["data"] == "posts"
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,18 @@
 """The pretrained model that a run starts from, and the stock model that it leaves behind."""
 
 import argparse
+import hashlib
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 
 from polarkit import hub
 from polarkit.errors import UserError
+from polarkit.folders import content_hash
 from polarkit.models import lstm
 from polarkit.models.batches import ROBERTA_FAMILY, is_packable
 from polarkit.models.tokens import Encoder
@@ -17,6 +20,7 @@ from polarkit.models.transformer import load_model, load_tokenizer
 from polarkit.tasks import Task
 
 MAX_LENGTH = 256
+MODEL_FILES = ("config.json", "*token*", "vocab.*", "*.safetensors", "pytorch_model*.bin")
 
 
 class Backbone:
@@ -34,7 +38,7 @@ class Backbone:
             if len(tokenizer) <= len(tokenizer.all_special_ids):
                 raise UserError(f"--model {self.ref} has no tokenizer files. Save its tokenizer beside its weights.")
         self.hub_id = None if self.vectors is not None or Path(self.source).exists() else self.ref
-        self.same_task = tuple(self.config.id2label.values()) == task.classes
+        self.same_task = tuple(name for _, name in sorted(self.config.id2label.items())) == task.classes
         saved_as = (self.config.architectures or [""])[0]
         self.has_word_head = is_packable(self.config) and saved_as.endswith(("ForMaskedLM", "ForPreTraining"))
         self.width: int = self.config.hidden_size
@@ -49,6 +53,18 @@ class Backbone:
         self.config.label2id = {name: index for index, name in enumerate(task.classes)}
         self.config.problem_type = f"{'multi' if task.kind == 'independent' else 'single'}_label_classification"
         self.config.use_cache = False
+
+    def fingerprint(self) -> str:
+        """A checkpoint holds only the weights that train, so the others must not change under it."""
+        if self.vectors is not None:
+            return hashlib.sha256(self.vectors.tobytes()).hexdigest()
+        if self.hub_id:
+            # The cache names a snapshot's folder after its commit.
+            return Path(self._load(transformers.utils.cached_file, filename="config.json")).parent.name
+        folder = Path(self.source)
+        return content_hash(
+            folder, {file for pattern in MODEL_FILES for file in folder.glob(pattern) if file.is_file()}
+        )
 
     def classifier(self, frozen_bf16: bool) -> Any:
         """A fresh model, on the CPU. `frozen_bf16` lets a backbone that is stored in bf16 stay so, at no loss."""
@@ -90,6 +106,6 @@ class Backbone:
         try:
             with hub.hub_errors(self.ref):
                 return loader(self.source, **self.options, **options)
-        except ValueError as error:
+        except (ValueError, SafetensorError) as error:
             reason = str(error).partition("\n")[0]
             raise UserError(f"--model {self.ref} can't be loaded as a text classifier: {reason}") from None

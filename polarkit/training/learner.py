@@ -1,6 +1,7 @@
 """One network in training: how it is made ready for the loop, validated, and turned back into a stock model."""
 
 import math
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -109,7 +110,9 @@ class Learner:
         if args.gradient_checkpointing:
             if not model.supports_gradient_checkpointing:
                 raise UserError(f"{backbone.ref} has no --gradient_checkpointing. Lower --max_tokens_per_batch.")
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            # transformers is renaming it, and the new name is not in every version that is supported.
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):
+                model.gradient_checkpointing_enable({"use_reentrant": False})
         if args.fast_path and self.accelerator.device.type == "cpu":
             cpu.speed_up(model)
 
@@ -132,8 +135,8 @@ class Learner:
             embeddings.restore(model)
         if self.adapted:
             if folder:
-                name = study.backbone.hub_id or study.flags()["model"]
-                on_main(lambda: lora.save_adapter(self.adapted, folder / "adapter", name))
+                name = study.backbone.source if study.backbone.hub_id else study.flags()["model"]
+                on_main(lambda: lora.save_adapter(self.adapted, folder / "adapter", name, **study.backbone.options))
             model = lora.merge(self.adapted)
         if folder:
             on_main(lambda: study.backbone.save(model, folder))

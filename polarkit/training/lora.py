@@ -38,12 +38,12 @@ def add_adapter(model: Any, rank: int) -> Any:
     return adapted
 
 
-def save_adapter(adapted: Any, folder: Path, base_name: str) -> None:
+def save_adapter(adapted: Any, folder: Path, base_name: str, revision: str | None) -> None:
     adapted.save_pretrained(folder, save_embedding_layers=False)
     # PEFT writes the backbone's local path into both files.
     (folder / "README.md").unlink(missing_ok=True)
     config = folder / "adapter_config.json"
-    write_json(config, {**read_json(config), "base_model_name_or_path": base_name})
+    write_json(config, {**read_json(config), "base_model_name_or_path": base_name, "revision": revision})
 
 
 def merge(adapted: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import os
 import signal
 import sys
 from time import perf_counter
@@ -15,15 +14,16 @@ from tqdm import tqdm
 from polarkit.errors import UserError
 from polarkit.metrics import headline, score_split
 from polarkit.probabilities import Probabilities
-from polarkit.processes import is_main, launched_by_accelerate, on_main
+from polarkit.processes import is_main, on_main, orphaned
 from polarkit.tasks import Task
 from polarkit.training.state import TrainingState
 from polarkit.training.steps import Feed
 
 CHECKPOINT_SECONDS = 600
+# On a CPU the scoring after the last step takes minutes, so this much unsaved training is saved before it.
+LAST_CHECKPOINT_SECONDS = 120
 LONG_RUN_SECONDS = 1200
 SMALL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-LAUNCHER = os.getppid()
 DIVERGED = (
     "Training diverged by step {step}: {what} not finite, and nothing from those steps was saved. "
     "Lower --learning_rate (it was {rate:g}) or pass --fp32, and add --overwrite_output_dir to start anew."
@@ -57,7 +57,8 @@ class Monitor:
             unit=" rows",
             disable=not is_main(),
             smoothing=0.1,
-            mininterval=0.2 if sys.stderr.isatty() else 15,
+            # Accelerate's launcher passes stderr through a pipe, even on a terminal.
+            mininterval=0.2 if sys.stderr.isatty() or sys.stdout.isatty() else 15,
         )
         if self.history.step:
             self._say(f"Continuing from step {self.history.step} of {self.total}.")
@@ -96,31 +97,33 @@ class Monitor:
         saves = bool(args.save_steps) and step % args.save_steps == 0 and step < self.total
         if not (logs or saves or self.accelerator.device.type == "cpu"):
             return
-        # A launcher that is killed does not pass the signal on.
-        if launched_by_accelerate() and os.getppid() != LAUNCHER:
+        if orphaned():
             self.signal = self.signal or signal.SIGTERM
-        overdue = not args.save_steps and perf_counter() - self.saved > CHECKPOINT_SECONDS
+        last = step == self.total or self.history.stale_epochs >= args.patience
+        interval = LAST_CHECKPOINT_SECONDS if last and self.accelerator.device.type == "cpu" else CHECKPOINT_SECONDS
+        overdue = not args.save_steps and perf_counter() - self.saved > interval
         own = torch.cat([self.loss[None], self.loss.new_tensor([self.signal, overdue])])
         losses, signals, overdues = zip(*self.accelerator.gather(own[None]).tolist(), strict=True)
         loss = sum(losses) / len(losses) / (step - self.logged)
         if not math.isfinite(loss):
             raise self._diverged("its loss is")
         seconds = perf_counter() - self.started
-        self.bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
-        self.bar.update(int(self.rows[step]) - self.bar.n)
         if logs:
             entry = {"step": step, "rows": int(self.rows[step]), "seconds": self.earlier_seconds + seconds}
             self.history.log.append({**entry, "loss": loss})
             self.accelerator.log({"train/loss": loss}, step)
             self.loss.zero_()
             self.logged = step
-        if not self.estimated and seconds > 5:
-            self._estimate(seconds)
         if saves or any(signals) or any(overdues):
             if not self.state.is_finite():
                 raise self._diverged("its weights are")
             on_main(self.state.save)
             self.saved = perf_counter()
+        # Only now is anything shown, since the signal may have ended whatever reads the output.
+        self.bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
+        self.bar.update(int(self.rows[step]) - self.bar.n)
+        if not self.estimated and seconds > 5:
+            self._estimate(seconds)
         if any(signals):
             self._say(f"Stopped and saved at step {step} of {self.total}. Run the same command again to continue.")
             raise SystemExit(128 + int(max(signals)))

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 
 import polarkit
 from polarkit.folders import content_hash, write_json
-from polarkit.metrics import score_splits
-from polarkit.probabilities import SPLITS, write_probabilities
+from polarkit.metrics import score_split, score_splits
+from polarkit.probabilities import SPLITS, read_probabilities, write_probabilities
 from polarkit.reports.cards import write_run_card
+from polarkit.reports.mistakes import write_mistakes
 from polarkit.reports.page import write_report
 from polarkit.runs import Run
 from polarkit.training.jobs import Result, merge
 from polarkit.training.study import Study
-from polarkit.training.workspace import Workspace
+from polarkit.training.workspace import ERRORS_PAGE, Workspace
 
 LIBRARIES = ("numpy", "scipy", "sklearn", "torch", "transformers", "tokenizers", "accelerate", "peft")
 
@@ -48,3 +49,10 @@ def write_records(study: Study, results: Sequence[Result], workspace: Workspace)
     write_run_card(draft, run, metrics, root_metrics)
     write_report(draft / "report.html", task, f"Run: {workspace.path.resolve().name}", splits)
     workspace.seal(run.to_json())
+
+
+def write_errors_page(study: Study, workspace: Workspace) -> None:
+    """It holds text, so it is written after the record, whose list of files is all that a push uploads."""
+    splits = read_probabilities(workspace.path / "probabilities")
+    name = "test" if "test" in splits and score_split(study.task, splits["test"]) else "validation"
+    write_mistakes(workspace.path / ERRORS_PAGE, study.task, splits[name], getattr(study.corpus, name))

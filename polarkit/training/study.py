@@ -79,13 +79,15 @@ class Study:
         """As the run records them. The record is shared, so a local path is cut to its last name."""
         flags = {name: value for name, value in vars(self.args).items() if name not in INCIDENTAL}
         for name in PATHS:
-            if flags[name] and os.path.exists(flags[name]):
-                flags[name] = Path(os.path.abspath(flags[name])).name
+            if flags[name] and os.path.exists(path := os.path.expanduser(flags[name])):
+                flags[name] = Path(os.path.abspath(path)).name
         return flags
 
     def settings(self) -> dict[str, Any]:
         """What must stay the same for a run to be continued. The data may move, but not change."""
         settings = {**self.flags(), "data": self.fingerprint}
+        if self.kind not in CLASSIC:
+            settings["model"] += f" ({self.backbone.fingerprint()[:12]})"
         if self.args.teacher:
             settings["teacher"] += f" ({self.teacher.fingerprint[:12]})"
         return settings

@@ -19,6 +19,7 @@ from polarkit.training.jobs import Job, Result
 
 # A run whose launcher was killed needs a moment to notice, save and leave.
 LOCK_SECONDS = 20
+ERRORS_PAGE = "errors.html"
 
 
 def require_same(before: dict[str, Any], now: dict[str, Any], what: str) -> None:
@@ -83,6 +84,12 @@ class Workspace(OutputFolder):
                 {"history": json.dumps(result.history)},
             )
         self.checkpoint(job).unlink(missing_ok=True)
+
+    def publish(self) -> None:
+        # Once the models have left the draft, a result that outlived them would pass for a finished model.
+        shutil.rmtree(self.progress, ignore_errors=True)
+        (self.path / ERRORS_PAGE).unlink(missing_ok=True)
+        super().publish()
 
     def _claim(self, settings: dict[str, Any], overwrite: bool) -> None:
         self.work.mkdir(parents=True, exist_ok=True)
