@@ -1,0 +1,40 @@
+"""What users saved in format 1 must keep opening and predicting the same. Never make tests/format1 again.
+
+It holds two runs on examples/sample, which is model-written and model-labelled, their stacked ensemble, and the tables
+that predict.py wrote for posts.csv. The HTML pages are left out.
+"""
+
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from running import predicted, read
+
+import ensemble
+from polarkit.metrics import score_splits
+from polarkit.probabilities import read_probabilities
+from polarkit.tasks import TASKS
+
+FROZEN = Path(__file__).parent / "format1"
+
+
+@pytest.mark.parametrize("name", ["run", "ensemble"])
+def test_it_predicts_what_it_did(tmp_path, name):
+    table = predicted(shutil.copytree(FROZEN, tmp_path / "copy") / name, FROZEN / "posts.csv")
+    pd.testing.assert_frame_equal(table, pd.read_csv(FROZEN / f"{name}.csv"), check_dtype=False, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["run", "forest", "ensemble"])
+def test_its_probabilities_give_its_scores(name):
+    scores = score_splits(TASKS["polardetect"], read_probabilities(FROZEN / name / "probabilities"))
+    saved = read(FROZEN / name, "metrics")
+    for split in ("train", "validation", "test"):
+        assert scores[split]["polardetect"]["score"] == pytest.approx(saved[split]["polardetect"]["score"])
+
+
+@pytest.mark.parametrize("member", ["run", "run/probabilities", "ensemble"])
+def test_it_joins_a_new_ensemble(tmp_path, member):
+    ensemble.main([str(FROZEN / member), "--thresholds", "global", "--output_dir", str(tmp_path)])
+    saved = read_probabilities(FROZEN / member.split("/")[0] / "probabilities")
+    assert read_probabilities(tmp_path / "probabilities")["test"].prob == pytest.approx(saved["test"].prob)
