@@ -15,7 +15,8 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from polarkit.data.flags import add_corpus_flags, row_count
+from polarkit.arguments import COUNT
+from polarkit.data.flags import add_corpus_flags
 from polarkit.data.posts import Posts
 from polarkit.errors import UserError, without_traceback
 from polarkit.tasks import Task
@@ -30,9 +31,9 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     flag("--prefix", help="put before each text, such as '<2de> '; T5's own is found without this")
     flag("--source_code", help="for NLLB, M2M100 and mBART: the model's name for the source, such as eng_Latn")
     flag("--target_code", help="likewise for the target, such as hau_Latn")
-    flag("--max_length", type=row_count, default=256, help="tokens; longer texts are left out, not cut")
-    flag("--num_beams", type=row_count, default=1, help="more is slower and a little better")
-    flag("--per_device_eval_batch_size", type=row_count, default=32, help="texts a batch")
+    flag("--max_length", type=COUNT, default=256, help="tokens; longer texts are left out, not cut")
+    flag("--num_beams", type=COUNT, default=1, help="more is slower and a little better")
+    flag("--per_device_eval_batch_size", type=COUNT, default=32, help="texts a batch")
     add_corpus_flags(parser)
     return parser.parse_args(argv)
 

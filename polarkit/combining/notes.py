@@ -6,10 +6,9 @@ import numpy as np
 
 from polarkit.combining.calibration import MIN_EXAMPLES, enough
 from polarkit.combining.rules import Settings
+from polarkit.data.tables import listing
 from polarkit.metrics import Counts, count_by_language, language_rows
 from polarkit.probabilities import Probabilities
-
-LISTED = 12
 
 
 def caveats(settings: Settings, splits: dict[str, Probabilities]) -> list[str]:
@@ -20,12 +19,12 @@ def caveats(settings: Settings, splits: dict[str, Probabilities]) -> list[str]:
     if "train" in splits:
         notes.append(f"The fit used {len(splits['train']):,} out-of-fold training rows as well as validation.")
     if cells := [f"{lang} {label}" for lang, label in task.unreliable_cells if lang in languages]:
-        notes.append(f"The fit treats these labels as unknown, but the scores count them: {_listed(cells)}.")
+        notes.append(f"The fit treats these labels as unknown, but the scores count them: {listing(cells)}.")
     rare = [label for label, column in zip(task.labels, gold.T, strict=True) if not enough(column)]
     if rare and task.kind != "exclusive" and (settings.thresholds != "global" or settings.floors):
         notes.append(
             f"Too few positives or negatives (under {MIN_EXAMPLES}) to calibrate or to set a threshold, "
-            f"so these keep 0.5: {_listed(rare)}."
+            f"so these keep 0.5: {listing(rare)}."
         )
     for name, split in splits.items():
         if silent := int((np.isnan(split.prob) & ~np.isnan(split.gold)).any(axis=1).sum()):
@@ -52,8 +51,4 @@ def _operating_point(settings: Settings, label: str, counts: Counts, languages: 
     if short := [f"--min_{name}" for name, floor in vars(settings.floors).items() if floor and reached[name] < floor]:
         note += f", short of {' and '.join(short)}"
     few = [lang for lang, count in zip(languages, counts.positives[:, 0], strict=True) if count < MIN_EXAMPLES]
-    return f"{note}. Too few positives to tell in: {_listed(few)}." if few else f"{note}."
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:LISTED]) + (f" and {len(names) - LISTED} more" if len(names) > LISTED else "")
+    return f"{note}. Too few positives to tell in: {listing(few)}." if few else f"{note}."

@@ -8,7 +8,7 @@ import numpy as np
 from polarkit.data.corpus import Corpus
 from polarkit.data.posts import Posts
 from polarkit.data.splits import encode, text_keys
-from polarkit.data.tables import listing
+from polarkit.data.tables import aligned, listing
 from polarkit.errors import UserError
 
 MOST_LINES = 30
@@ -110,7 +110,7 @@ def _label_table(corpus: Corpus) -> list[str]:
         [f"{index + 1} {label}", f"{ones[index]:,}", _rate(ones[index], known[index]), f"{len(corpus.train) - n:,}"]
         for index, (label, n) in enumerate(zip(corpus.task.labels, known, strict=True))
     ]
-    return _aligned(["label, in train", "positives", "rate", "unknown"], rows)
+    return _shortened(["label, in train", "positives", "rate", "unknown"], rows)
 
 
 def _language_table(corpus: Corpus, splits: dict[str, Posts]) -> list[str]:
@@ -122,11 +122,9 @@ def _language_table(corpus: Corpus, splits: dict[str, Posts]) -> list[str]:
         [langs[index], *(f"{size:,}" for size in sizes[index]), *map(_rate, ones[index], known[index])]
         for index in sorted(range(len(langs)), key=lambda index: -sizes[index, 0] if len(langs) > MOST_LINES else 0)
     ]
-    return _aligned(["language", *splits, "rate of 1", *map(str, range(2, ones.shape[1] + 1))], rows)
+    return _shortened(["language", *splits, "rate of 1", *map(str, range(2, ones.shape[1] + 1))], rows)
 
 
-def _aligned(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    shown = [header, *rows[:MOST_LINES]]
-    widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
-    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in shown]
-    return lines + ([f"and {len(rows) - MOST_LINES:,} more"] if len(rows) > MOST_LINES else [])
+def _shortened(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    more = [f"and {len(rows) - MOST_LINES:,} more"] if len(rows) > MOST_LINES else []
+    return [aligned([header, *rows[:MOST_LINES]]), *more]

@@ -3,6 +3,7 @@
 import argparse
 from dataclasses import dataclass, fields
 
+from polarkit.arguments import COUNT, number
 from polarkit.tasks import TASKS
 
 
@@ -35,18 +36,6 @@ def names(value: str) -> tuple[str, ...]:
     return listed
 
 
-def row_count(value: str) -> int:
-    if int(value) < 1:
-        raise argparse.ArgumentTypeError("give a number of rows from 1 up")
-    return int(value)
-
-
-def share(value: str) -> float:
-    if not 0 <= float(value) <= 0.5:
-        raise argparse.ArgumentTypeError("give a share from 0 to 0.5")
-    return float(value)
-
-
 def add_column_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reading files").add_argument
     add("--text_column", help="needed only if it has no usual name, such as text, tweet, comment or message")
@@ -58,7 +47,7 @@ def add_column_flags(parser: argparse.ArgumentParser) -> None:
     add("--literal_quotes", action="store_true", help="quotes are part of the text, as in many TSV files")
     add("--blank_is_zero", action="store_true", help="a blank label cell means 0 or an empty list, not unknown")
     add("--sheet", help="the worksheet, where a workbook has several that fit")
-    add("--dataset_config_name", help="the subfolder, where a data set has several sets of splits")
+    add("--dataset_config_name", help="the configuration or subfolder, where a data set has several")
 
 
 def add_corpus_flags(parser: argparse.ArgumentParser) -> None:
@@ -68,8 +57,8 @@ def add_corpus_flags(parser: argparse.ArgumentParser) -> None:
     add("--labels", type=names, help="columns of 0/1 or soft labels, or one column of class names or label lists")
     add("--label_format", choices=("classes", "lists"), help="for one label column that is ambiguous, such as 0/1/2")
     add("--group_column", help="rows that share a value, such as a thread or an author, stay on one side of a split")
-    add("--test_share", type=share, default=0.0, help="hold this share of train out as test, if the data has no test")
-    add("--max_train_samples", type=row_count, help="from all languages; the same rows for every model and seed")
-    add("--max_eval_samples", type=row_count, help="likewise, for each of validation and test")
+    add("--test_share", type=number(float, 0, 0.5), default=0.0, help="of train, held out as test if there is none")
+    add("--max_train_samples", type=COUNT, help="from all languages; the same rows for every model and seed")
+    add("--max_eval_samples", type=COUNT, help="likewise, for each of validation and test")
     add("--extra_train", help="more rows, such as translations, which never reach validation")
     add_column_flags(parser)

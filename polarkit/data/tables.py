@@ -4,6 +4,7 @@ import datetime
 import difflib
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,13 +16,25 @@ from polarkit.errors import UserError
 
 
 def plain(name: str) -> str:
-    """A name without the differences that people don't mean: case, outer spaces, and the choice of separator."""
+    """A name without the differences that people don't mean: case, outer spaces, separators and forms of accents."""
+    name = unicodedata.normalize("NFC", name)
     return re.sub(r"[\s_/-]+", "_", name.strip(" \t\r\n\xa0\ufeff\u200b").casefold())
 
 
 def listing(names: Iterable[str], most: int = 12) -> str:
     shown = [name if len(name) <= 40 else name[:37] + "..." for name in names if name]
     return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    # Names come from users' files, and a control character in one could rewrite the terminal.
+    names = ["".join(char if char.isprintable() else "?" for char in row[0]) for row in rows]
+    name_width = max(map(len, names))
+    widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)][1:]
+    lines = (
+        name.ljust(name_width) + "".join(map(str.rjust, row[1:], widths)) for name, row in zip(names, rows, strict=True)
+    )
+    return "\n".join(lines)
 
 
 def as_text(value: Any) -> str:

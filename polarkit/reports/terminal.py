@@ -1,7 +1,6 @@
 """Scores as plain-text tables."""
 
-from collections.abc import Sequence
-
+from polarkit.data.tables import aligned
 from polarkit.metrics import Scores, score_split
 from polarkit.probabilities import Probabilities
 from polarkit.tasks import Task
@@ -20,7 +19,7 @@ def score_table(metrics: dict[str, Scores]) -> str:
     rows.append(["overall", *(_figure(score["score"]) for score in scores)])
     if any("gated_score" in score for score in scores):
         rows.append(["if gated", *(_figure(score.get("gated_score")) for score in scores)])
-    return _aligned([*_header("language", list(columns)), *rows])
+    return aligned([*_header("language", list(columns)), *rows])
 
 
 def comparison_table(task: Task, candidates: dict[str, dict[str, Probabilities]]) -> str:
@@ -34,7 +33,7 @@ def comparison_table(task: Task, candidates: dict[str, dict[str, Probabilities]]
     if not keys:
         return NO_GOLD
     rows = [[name, *(_figure(columns.get(key, {}).get("score")) for key in keys)] for name, columns in scored.items()]
-    return _aligned([*_header("", keys), *rows])
+    return aligned([*_header("", keys), *rows])
 
 
 def _columns(metrics: dict[str, Scores]) -> dict[tuple[str, str, str], dict]:
@@ -57,14 +56,3 @@ def _header(corner: str, keys: list[tuple[str, str, str]]) -> list[list[str]]:
 
 def _figure(value: float | None) -> str:
     return "-" if value is None else f"{value:.4f}"
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> str:
-    # Names come from users' files, and a control character in one could rewrite the terminal.
-    names = ["".join(char if char.isprintable() else "?" for char in row[0]) for row in rows]
-    name_width = max(map(len, names))
-    widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)][1:]
-    lines = (
-        name.ljust(name_width) + "".join(map(str.rjust, row[1:], widths)) for name, row in zip(names, rows, strict=True)
-    )
-    return "\n".join(lines)
