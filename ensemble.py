@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from polarkit.arguments import number
 from polarkit.combining.alignment import align
 from polarkit.combining.ensembles import ENSEMBLE_RECORD, Ensemble
 from polarkit.combining.members import Member, common_task, load_members, pin
@@ -47,12 +48,6 @@ def weight_list(text: str) -> list[float]:
     return weights
 
 
-def share(text: str) -> float:
-    if not 0 < float(text) <= 1:
-        raise argparse.ArgumentTypeError(f"{text} is not above 0 and at most 1. For 90%, write 0.9")
-    return float(text)
-
-
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     flag = parser.add_argument
@@ -71,8 +66,9 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
         help="calibrated (the default) sets one for each language and label; "
         "the others keep raw probabilities, and cut at 0.5 or at one tuned value a label",
     )
-    flag("--min_precision", type=share, metavar="X", help="raise thresholds until this share of flagged rows is right")
-    flag("--min_recall", type=share, metavar="X", help="lower thresholds until this share of positives is found")
+    floor = number(float, 0, 1, above=True)
+    flag("--min_precision", type=floor, metavar="X", help="raise thresholds until this share of flagged rows is right")
+    flag("--min_recall", type=floor, metavar="X", help="lower thresholds until this share of positives is found")
     flag("--trust_all_labels", action="store_true", help="also fit on POLAR's all-zero Italian cells, as YEZE did")
     add_hub_flags(parser)
 
@@ -136,7 +132,7 @@ def rows_with_text(
     columns = Columns.from_args(args)
     path = locate(args.data, columns)
     path = next(iter(subtask_folders(path).values()), path)
-    files = split_files(path)
+    files = split_files(path, columns.dataset_config_name)
     wanted = set(splits[name].ids)
     # A split may have been cut from the training file, and an id may occur in more than one split.
     for split in sorted(files, key=lambda split: split != name):

@@ -151,6 +151,44 @@ def test_a_hub_dataset_with_class_labels(tmp_path, hub):  # noqa: F811
     assert len(corpus.test) == 2 and np.isnan(corpus.test.gold).all()
 
 
+def test_a_dataset_card_names_the_splits_and_configurations(tmp_path):
+    for size, name in enumerate(("a", "b", "more/c", "train"), 4):
+        write(tmp_path / "set" / f"{name}.csv", ["text", "x"], *([f"{name} {n}", n % 2] for n in range(size)))
+    write(tmp_path / "outside.csv", ["text", "x"], ["a", 0], ["b", 1])
+    named = {"train": "a.csv", "dev": ["b.csv"], "test": "more/**"}
+    configs = [
+        {"config_name": "main", "data_files": [{"split": split, "path": path} for split, path in named.items()]},
+        {"config_name": "whole", "data_files": "train.csv"},
+        {"config_name": "stray", "data_files": "../outside.csv"},
+        {"config_name": "odd", "data_files": [{"split": "train"}]},
+    ]
+    (tmp_path / "set" / "README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
+
+    def sizes(*flags):
+        corpus = load(tmp_path / "set", "--labels", "x", *flags)
+        return len(corpus.train), len(corpus.validation), len(corpus.test)
+
+    assert sizes("--dataset_config_name", "main") == (4, 5, 6)
+    assert sum(sizes("--dataset_config_name", "whole")) == 7
+    assert len(read_posts(str(tmp_path / "set"), None, Columns(dataset_config_name="main"))) == 6
+    for name, message in {"": "configurations main, whole", "stray": "no table", "odd": "can't be read"}.items():
+        with pytest.raises(UserError, match=message):
+            sizes("--dataset_config_name", name)
+
+
+@pytest.mark.parametrize("clash", ["id", "prob_en"])
+def test_a_class_cannot_take_the_name_of_a_prediction_column(tmp_path, clash):
+    path = write(tmp_path / "a.csv", ["text", "code"], *([f"post {n}", ("en", clash)[n % 2]] for n in range(20)))
+    with pytest.raises(UserError, match=f"column 'code': a label can't be named '{clash}'"):
+        load(path, "--labels", "code")
+
+
+def test_a_class_is_the_same_however_its_accent_is_stored(tmp_path):
+    classes = ("caf\u00e9", "caf\u00e9", "cafe\u0301", "tea")
+    path = write(tmp_path / "a.csv", ["text", "drink"], *([f"post {n}", classes[n % 4]] for n in range(20)))
+    assert load(path, "--labels", "drink").task.labels == ("caf\u00e9", "tea")
+
+
 def test_split_names_in_files_and_in_a_column(tmp_path, caplog):
     for size, name in enumerate(("MyDATAtrain", "posts_valid", "test", "test_predictions", "protest"), 2):
         write(tmp_path / "a" / f"{name}.csv", ["text", "x"], *([f"{name} {n}", n % 2] for n in range(size)))

@@ -11,6 +11,7 @@ from polarkit.probabilities import Probabilities, in_label_order
 from polarkit.tasks import Task
 
 SAME_DATA = "Train all members with the same --data, --languages and --max_eval_samples."
+SAME_SPLIT = " A file that is split for you needs the same --labels too, or else a `split` column of its own."
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ def _same_ids(members: Sequence[Member], name: str) -> list[str]:
                 raise UserError(
                     f"The members' ids differ: {has.place(name, missing[0])} is not in {lacks.ref}, "
                     f"which lacks {len(missing):,} of that file's {len(ids):,} ids. {SAME_DATA}"
+                    + (SAME_SPLIT if first.task and first.task != other.task and not first.task.campaign else "")
                 )
     return first.splits[name].ids.tolist()
 

@@ -140,7 +140,7 @@ def _read_splits(
             )
     tables: dict[tuple[str, int], list[Table]] = {}
     for number, folder in (subtasks or {0: path}).items():
-        for split, files in files_to_train(folder).items():
+        for split, files in files_to_train(folder, columns).items():
             tables[split, number] = list(file_tables(files, folder, columns, names))
     if not any(found for (split, _), found in tables.items() if split == "train"):
         raise no_rows(path, columns)
@@ -192,7 +192,7 @@ def _require_labels(tables: Sequence[Table], parts: Sequence[Task], for_training
 def _read_extra(source: str, task: Task, columns: Columns) -> Posts:
     # scripts/translate.py writes UTF-8 and the usual names, whatever the flags say of the main data.
     path = locate(source, Columns())
-    tables = list(file_tables(files_to_score(path), path, Columns(), label_names(task)))
+    tables = list(file_tables(files_to_score(path, Columns()), path, Columns(), label_names(task)))
     if not tables:
         raise no_rows(source, Columns())
     _require_labels(tables, task.parts, for_training=len(task.parts) == 1)

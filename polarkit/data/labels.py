@@ -154,6 +154,17 @@ def read_named(table: Table, column: str, task: Task, complain: Complaint) -> np
 
 def infer_task(names: Sequence[str], tables: Sequence[Table], label_format: str | None = None) -> Task:
     """The task that `--labels` describes. One column may hold a binary label, class names or label lists."""
+    task = _described_task(names, tables, label_format)
+    taken = {"id", *(plain(f"prob_{label}") for label in task.labels)}
+    if clashes := [label for label in task.labels if plain(label) in taken]:
+        raise UserError(
+            f"{tables[0].file}, column {task.column or clashes[0]!r}: a label can't be named {clashes[0]!r}, "
+            "since prediction tables have a column of that name already. Rename it."
+        )
+    return task
+
+
+def _described_task(names: Sequence[str], tables: Sequence[Table], label_format: str | None) -> Task:
     _check_count(len(names), "--labels names")
     if len(names) > 1:
         if label_format:

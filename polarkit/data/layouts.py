@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from polarkit.data.cards import declared_configs, declared_files
 from polarkit.data.flags import Columns
 from polarkit.data.formats import STDIN, format_of
 from polarkit.data.tables import listing
@@ -35,7 +36,7 @@ def locate(source: str, columns: Columns) -> Path:
         from polarkit.hub import dataset_folder
 
         path = dataset_folder(str(source))
-    if columns.dataset_config_name and path.is_dir():
+    if columns.dataset_config_name and path.is_dir() and not declared_configs(path):
         for subset in (path / columns.dataset_config_name, path / "data" / columns.dataset_config_name):
             if subset.is_dir():
                 return subset
@@ -63,10 +64,15 @@ def _data_files(folder: Path) -> list[Path]:
     ]
 
 
-def split_files(path: Path) -> dict[str | None, list[Path]]:
+def split_files(path: Path, config: str | None = None) -> dict[str | None, list[Path]]:
     """The files of each split. Those that belong to none come under None."""
     if not path.is_dir():
         return {None: [path]}
+    splits: dict[str | None, list[Path]] = {}
+    for name, files in declared_files(path, config).items():
+        splits.setdefault(SPLIT_NAMES.get(name.lower()), []).extend(files)
+    if splits:
+        return splits
     files = _data_files(path)
     folders = [entry for entry in _entries(path) if entry.is_dir()]
     named: dict[str, list[Path]] = defaultdict(list)
@@ -78,7 +84,6 @@ def split_files(path: Path) -> dict[str | None, list[Path]]:
         if words := _SPLIT_WORD.findall(entry.name.split(".")[0]):
             named[SPLIT_NAMES[words[-1].lower()]].append(entry)
 
-    splits: dict[str | None, list[Path]] = {}
     for split, entries in named.items():
         # test.csv is the split, and test_predictions.csv beside it is not.
         exact = [entry for entry in entries if entry.name.split(".")[0].lower() in SPLIT_NAMES]
@@ -103,9 +108,9 @@ def split_files(path: Path) -> dict[str | None, list[Path]]:
     raise UserError(f"{path} holds no CSV, TSV, JSON Lines, Parquet or xlsx file. Check the path.")
 
 
-def files_to_train(path: Path) -> dict[str, list[Path]]:
+def files_to_train(path: Path, columns: Columns) -> dict[str, list[Path]]:
     """The files of each split. Where no file names a split, all are train."""
-    splits = split_files(path)
+    splits = split_files(path, columns.dataset_config_name)
     if list(splits) == [None]:
         return {"train": splits[None]}
     if "train" not in splits:
@@ -115,9 +120,9 @@ def files_to_train(path: Path) -> dict[str, list[Path]]:
     return {split: files for split, files in splits.items() if split}
 
 
-def files_to_score(path: Path) -> list[Path]:
+def files_to_score(path: Path, columns: Columns) -> list[Path]:
     """One split's files. Given all the splits, that is test."""
-    splits = split_files(path)
+    splits = split_files(path, columns.dataset_config_name)
     if len(splits) == 1:
         return next(iter(splits.values()))
     if "test" not in splits or "train" not in splits:

@@ -49,7 +49,7 @@ def file_tables(
 def read_tables(source: str, columns: Columns, names: Iterable[str] = ()) -> Iterator[Table]:
     """The raw cells of a file or of one split's folder, in pieces. `names` helps to find a header under a title."""
     path = locate(source, columns)
-    return file_tables(files_to_score(path), path, columns, names)
+    return file_tables(files_to_score(path, columns), path, columns, names)
 
 
 class Reader:
@@ -204,7 +204,7 @@ def read_posts(source: str, task: Task | None, columns: Columns, *, need_text: b
     layers, said = [], set[str]()
     for path in _layers(locate(source, columns), task):
         reader = Reader(task, columns, need_text=need_text, checked=task, said=said)
-        if files := reader.whole(file_tables(files_to_score(path), path, columns, label_names(task))):
+        if files := reader.whole(file_tables(files_to_score(path, columns), path, columns, label_names(task))):
             layers.append(concatenate(files))
     if layers:
         posts = merge_subtasks(layers, source)
@@ -237,7 +237,7 @@ def stream_posts(
         yield read_posts(source, task, columns), None
         return
     reader = Reader(task, columns, unique_ids=unique_ids)
-    tables = file_tables(files_to_score(path), path, columns, (*label_names(task), *keep), rows_per_chunk)
+    tables = file_tables(files_to_score(path, columns), path, columns, (*label_names(task), *keep), rows_per_chunk)
     count = 0
     for table, posts in _converted(reader, tables, context):
         kept = {name: table.typed(table.require(name, "Check --keep_columns.")) for name in keep}
