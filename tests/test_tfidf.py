@@ -155,3 +155,12 @@ def test_a_damaged_file_is_named(tmp_path):
     (tmp_path / tfidf.WEIGHTS).write_bytes(b"not weights")
     with pytest.raises(UserError, match=r"tfidf\.safetensors is damaged"):
         tfidf.load(tmp_path, TASK)
+
+
+def test_accents_count_the_same_however_they_are_stored():
+    from polarkit.data.splits import text_keys
+    from polarkit.models.ngrams import count_ngrams
+
+    composed, apart = "la canci\u00f3n del a\u00f1o", "la cancio\u0301n del an\u0303o"
+    assert (count_ngrams([composed]) != count_ngrams([apart])).nnz == 0
+    assert len(set(text_keys(np.array([composed, apart], object)))) == 1

@@ -1,5 +1,6 @@
 """Splits, folds and samples. They follow from the rows' contents alone: not from their order, a model or a seed."""
 
+import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,8 +12,8 @@ from polarkit.errors import UserError
 
 
 def text_keys(texts: np.ndarray) -> np.ndarray:
-    """Equal for texts that differ only in case and spacing, and 0 for an empty one."""
-    keys = digests(" ".join(text.casefold().split()) for text in texts)
+    """Equal for texts that differ only in case, spacing and how accents are stored, and 0 for an empty one."""
+    keys = digests(" ".join(unicodedata.normalize("NFC", text).casefold().split()) for text in texts)
     return np.where(keys == digests([""])[0], np.uint64(0), keys)
 
 

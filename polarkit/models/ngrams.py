@@ -1,5 +1,6 @@
 """Hashed n-gram counts and their TF-IDF weights. Hashes stand in for a vocabulary, which would publish the texts."""
 
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -28,7 +29,7 @@ def count_ngrams(texts: Sequence[str]) -> sparse.csr_array:
 
 def _count_block(texts: Sequence[str]) -> sparse.csr_array:
     # Each word follows one space, which also ends the word before it.
-    spaced = [" ".join(["", *text.lower().split()]) for text in texts]
+    spaced = [" ".join(["", *unicodedata.normalize("NFC", text).lower().split()]) for text in texts]
     codes = np.frombuffer(("".join(spaced) + " ").encode("utf-32-le", "surrogatepass"), np.uint32)
     firsts = np.arange(len(texts), dtype=np.uint32) << BITS
     rows = np.repeat(firsts, list(map(len, spaced)))

@@ -1,0 +1,38 @@
+"""The README's commands run as written, with a tiny backbone in place of the download."""
+
+import importlib
+import re
+import shlex
+
+import pandas as pd
+import pytest
+from conftest import ROOT
+from tiny import tiny_backbone
+
+README = (ROOT / "README.md").read_text(encoding="utf-8")
+
+
+def test_the_commands_and_the_python_run(tmp_path, monkeypatch, capsys):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    tiny_backbone(tmp_path / re.search(r"--model (\S+/\S+)", README)[1])
+    monkeypatch.chdir(tmp_path)
+    setup, commands = re.findall(r"```bash\n(.*?)```", README, re.S)
+    assert all((ROOT / line.split()[0]).stat().st_mode & 0o100 for line in setup.splitlines())
+    for line in commands.replace("\\\n", "").splitlines():
+        script, *words = shlex.split(re.sub("^(accelerate launch|python) ", "", line))
+        importlib.import_module(script.removesuffix(".py")).main(words)
+    assert len(pd.read_csv("runs/scored.csv")) == len(pd.read_csv("examples/new_posts.csv"))
+    capsys.readouterr()
+    exec(re.search(r"```python\n(.*?)```", README, re.S)[1])
+    ours, stock = capsys.readouterr().out.splitlines()
+    assert ours.count("'prob_religious'") == stock.count("'religious'") == 2
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_lead_to_a_page_and_a_heading(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]+))?\)", page.read_text(encoding="utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
