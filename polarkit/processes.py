@@ -1,5 +1,6 @@
 """This process's place among those that a launcher started."""
 
+import atexit
 import os
 import sys
 from collections.abc import Callable
@@ -45,13 +46,18 @@ def use_all_cores() -> None:
 
 def join() -> Any:
     """Accelerate's process state. Without `cpu=True`, launched CPU processes would each believe they are alone."""
-    import torch
+    # Imported once a group exists, this module would hold on to it for ever, in its default arguments.
+    import torch.distributed.nn
     from accelerate import PartialState
     from accelerate.utils import parse_flag_from_env
 
     # Unlike Accelerator, PartialState overlooks the launcher's `use_cpu`.
     asked = parse_flag_from_env("ACCELERATE_USE_CPU")
-    return PartialState(cpu=asked or (process_count() > 1 and not torch.cuda.is_available()))
+    state = PartialState(cpu=asked or (process_count() > 1 and not torch.cuda.is_available()))
+    if process_count() > 1:
+        # The group's threads abort the process if they are still at work when the interpreter shuts down.
+        atexit.register(state.destroy_process_group)
+    return state
 
 
 def go_alone() -> None:

@@ -14,6 +14,12 @@ from running import ROOT, flags, losses, predicted, probabilities, python, read,
 from tiny import polar_folder, tiny_backbone
 
 CONFIGS = ROOT / "accelerate_configs"
+WATCHED_EXIT = """
+import atexit, pathlib, train
+threads = lambda: [name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")]
+atexit.register(lambda: print(f"gloo threads left: {sum('gloo' in name for name in threads())}"))
+train.main()
+"""
 
 
 def launcher(config, *words):
@@ -72,10 +78,13 @@ def test_two_machines_train_as_one_process_does(job, alone, tmp_path):
     assert_same_run(tmp_path / "run", alone)
 
 
-def test_early_stopping_ends_both_ranks(job, tmp_path):
+def test_early_stopping_ends_both_ranks_cleanly(job, tmp_path):
     # At this rate nothing changes, so no epoch beats the first.
     options = job | {"learning_rate": 1e-30, "num_train_epochs": 9, "patience": 1}
-    two_ranks("train.py", *flags(**options, output_dir=tmp_path / "run"))
+    (tmp_path / "watched.py").write_text(WATCHED_EXIT)
+    done = two_ranks(tmp_path / "watched.py", *flags(**options, output_dir=tmp_path / "run"), PYTHONPATH=str(ROOT))
+    # A thread of the process group that outlives the interpreter aborts the process, now and then.
+    assert done.stdout.count("gloo threads left: 0") == 2
     assert len(read(tmp_path / "run", "history")["model"]["epochs"]) == 2
 
 
