@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -171,6 +172,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     check_flags(args)
     processes.use_all_cores()
+    # torch and oneDNN would each keep a thousand kernels, one for each size of batch: half a gigabyte on a long input.
+    for cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "64")
 
     from polarkit.data.layouts import locate
     from polarkit.predictor import Predictor

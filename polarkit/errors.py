@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 import sys
 from collections.abc import Callable
 from typing import ParamSpec
@@ -18,6 +19,8 @@ def without_traceback(main: Callable[P, None]) -> Callable[P, None]:
 
     @functools.wraps(main)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> None:
+        # Leaving by an exception lets half-written files be removed.
+        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         try:
             main(*args, **kwargs)
         except BrokenPipeError:
@@ -28,5 +31,7 @@ def without_traceback(main: Callable[P, None]) -> Callable[P, None]:
             raise SystemExit(f"error: {error}") from None
         except KeyboardInterrupt:
             raise SystemExit(130) from None
+        finally:
+            signal.signal(signal.SIGTERM, previous)
 
     return guarded

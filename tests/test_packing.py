@@ -45,7 +45,8 @@ def test_packed_logits_and_gradients_equal_the_stock_padded_model(tmp_path, fami
 
 @pytest.mark.parametrize("family", ["bert", "deberta-v2", "modernbert"])
 def test_a_text_scores_the_same_whatever_shares_its_batch(tmp_path, family):
-    model = load_model(tiny_backbone(tmp_path, family, initializer_range=0.2), num_labels=3).eval()
+    backbone = tiny_backbone(tmp_path, family, initializer_range=0.2, intermediate_size=cpu.ONEDNN_WIDTH)
+    model = load_model(backbone, num_labels=3).eval()
     tokens = random_tokens(1).take(np.random.default_rng(0).permutation(23))
     wanted = one_by_one(model, tokens).sigmoid().detach()
     backend = TorchBackend.finished(model, 1, CPU, budget=200)

@@ -4,6 +4,7 @@ import functools
 import io
 import json
 import shutil
+import signal
 import sys
 
 import numpy as np
@@ -152,3 +153,10 @@ def test_a_damaged_run_gets_one_message_and_no_table(run, data, tmp_path, name, 
     with pytest.raises(SystemExit, match=r"run is damaged.*train it again"):
         predicted(tmp_path / "run", data / "test")
     assert [file.name for file in tmp_path.iterdir()] == ["run"]
+
+
+def test_sigterm_leaves_no_half_written_table(run, data, tmp_path, monkeypatch):
+    monkeypatch.setattr("polarkit.reports.tally.Tally.add", lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        predict.main(flags(model=run, input=data / "test", output=tmp_path / "scored.csv"))
+    assert not list(tmp_path.iterdir())

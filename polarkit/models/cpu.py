@@ -3,6 +3,9 @@
 import torch
 from torch import nn
 
+# oneDNN builds a kernel for each size of batch, which a narrower product does not repay.
+ONEDNN_WIDTH = 128
+
 
 class OneDnnLinear(nn.Linear):
     """torch sends fp32 products to MKL, which runs at half of oneDNN's speed on AMD processors."""
@@ -30,5 +33,5 @@ def speed_up(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is nn.Dropout:
             module.__class__ = ThriftyDropout
-        elif type(module) is nn.Linear and onednn:
+        elif type(module) is nn.Linear and onednn and module.in_features >= ONEDNN_WIDTH:
             module.__class__ = OneDnnLinear

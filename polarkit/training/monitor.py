@@ -43,6 +43,7 @@ class Monitor:
         self.first_step = self.logged = self.history.step
         self.loss = torch.zeros((), device=accelerator.device)
         self.signal = 0
+        self.warm_up = 0.0
         self.estimated = accelerator.device.type != "cpu"
 
     def __enter__(self) -> "Monitor":
@@ -122,16 +123,20 @@ class Monitor:
         # Only now is anything shown, since the signal may have ended whatever reads the output.
         self.bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
         self.bar.update(int(self.rows[step]) - self.bar.n)
-        if not self.estimated and seconds > 5:
+        if not self.estimated:
             self._estimate(seconds)
         if any(signals):
             self._say(f"Stopped and saved at step {step} of {self.total}. Run the same command again to continue.")
             raise SystemExit(128 + int(max(signals)))
 
     def _estimate(self, seconds: float) -> None:
+        # The first step also allocates the optimizer, and can take twice as long as the others.
+        self.warm_up = self.warm_up or seconds
+        if seconds - self.warm_up < 5:
+            return
         self.estimated = True
         sizes, step = self.feed.sizes, self.history.step
-        left = seconds * sizes[step:].sum() / sizes[self.first_step : step].sum()
+        left = (seconds - self.warm_up) * sizes[step:].sum() / sizes[self.first_step + 1 : step].sum()
         models = self.args.folds or 1 + self.args.refit
         if left * models > LONG_RUN_SECONDS or self.feed.batcher.config.hidden_size >= 1024:
             time_left = f"{left / 3600:.1f} hours" if left > 5400 else f"{math.ceil(left / 60)} minutes"
