@@ -13,7 +13,6 @@ from polarkit import hub
 from polarkit.combining.members import find_pinned
 from polarkit.combining.rows import Languages
 from polarkit.combining.rules import Rule
-from polarkit.combining.thresholds import threshold_matrix
 from polarkit.errors import UserError
 from polarkit.folders import read_record
 from polarkit.models.trees import Forest
@@ -50,10 +49,6 @@ class Ensemble:
             taken = tuple(self.members[number]["labels"])
             prob[number][:, self.task.columns(taken)] = in_label_order(own, labels, taken)
         return self.rule.combine(prob, Languages.of(langs))
-
-    def thresholds_for(self, langs: np.ndarray) -> np.ndarray:
-        """Shaped (rows, labels). Exclusive classes are decided by the argmax, and have 0.5 here."""
-        return threshold_matrix(self.task, self.rule.thresholds, Languages.of(langs))
 
     def decide(self, prob: np.ndarray, langs: np.ndarray) -> np.ndarray:
         """Ungated decisions."""

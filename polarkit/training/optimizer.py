@@ -29,8 +29,7 @@ def make_optimizer(model: Any, args: argparse.Namespace) -> torch.optim.AdamW:
     return torch.optim.AdamW(
         [
             # A CUDA graph reads the rate from the device, where it can change between replays.
-            {"params": weights, "peak": peak, "weight_decay": decay, "lr": torch.zeros((), device=model.device)}
-            | ({} if on_gpu else {"lr": 0.0})
+            {"params": weights, "peak": peak, "weight_decay": decay, "lr": weights[0].new_zeros(()) if on_gpu else 0.0}
             for (peak, decay), weights in groups.items()
         ],
         fused=True,
