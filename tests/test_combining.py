@@ -6,19 +6,20 @@ import numpy as np
 import pytest
 from members import opinions, world
 from scipy.optimize import minimize, minimize_scalar
-from scipy.special import expit, log_softmax, logit
+from scipy.special import expit, log_softmax, logit, softmax
 from sklearn.metrics import f1_score, precision_score, recall_score
 
 from polarkit.combining.alignment import Aligned
 from polarkit.combining.calibration import calibrate, fit_calibration
 from polarkit.combining.logistic import apply_logistic, fit_logistic
-from polarkit.combining.rows import Languages
-from polarkit.combining.rules import Method, Settings, fit_rules
+from polarkit.combining.rows import Languages, Rows
+from polarkit.combining.rules import Method, Settings, fit_rules, join_rules
 from polarkit.combining.selection import METHODS, cross_fit, fitting_rows
 from polarkit.combining.thresholds import Floors
 from polarkit.tasks import TASKS, custom_task
 
 DETECT, PAIR, CLASSES = TASKS["polardetect"], custom_task(("a", "b")), custom_task(("x", "y", "z"), exclusive=True)
+POLAR = TASKS["polar"]
 
 
 def rows_of(task, views, rows=600, seed=0, **options):
@@ -165,6 +166,56 @@ def test_the_stacker_learns_which_member_knows_which_language():
     fresh = rows(1)
     soft, stacked = (outputs(fit(DETECT, rows(0), method), fresh)[0] for method in ("soft", "stack"))
     assert ((stacked - fresh.gold) ** 2).mean() < 0.9 * ((soft - fresh.gold) ** 2).mean()
+
+
+def competing_rows(seed, rows=3000):
+    """Each polarized row has exactly one type. The first member knows the true chances, and the second is noisy."""
+    rng = np.random.default_rng(seed)
+    parent = expit(2 * rng.normal(size=(rows, 1)))
+    given = np.c_[np.ones(rows), softmax(2 * rng.normal(size=(rows, 5)), axis=1), expit(rng.normal(size=(rows, 6)))]
+    drawn = rng.random(given.shape) < given
+    drawn[:, 1:6] = rng.multinomial(1, given[:, 1:6])
+    gold = (drawn & (rng.random(parent.shape) < parent)).astype(np.float32)
+    prob = np.stack([parent * given, expit(logit(parent * given) + rng.normal(size=given.shape))])
+    return Rows(Languages(["eng", "spa"], np.sort(rng.integers(2, size=rows))), prob, gold)
+
+
+def given_parent(rule):
+    return [label for label, stacker in rule.stackers.items() if stacker.get("given_parent")]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_stacking_given_the_parent_finds_the_true_chances_and_never_exceeds_the_parent(seed):
+    fresh = competing_rows(seed + 10)
+    prob = outputs(fit(POLAR, competing_rows(seed, 10_000), "stack"), fresh)[0]
+    assert abs(prob - fresh.prob[0]).mean(axis=0).max() < 0.025
+    assert (prob[:, 1:] <= prob[:, :1]).all()
+
+
+def test_a_label_is_stacked_apart_where_the_parent_is_no_guide():
+    rows = competing_rows(0, 600)
+    assert given_parent(fit(POLAR, rows, "stack")) == list(POLAR.labels[1:])
+    assert given_parent(fit(POLAR, rows, "stack", thresholds="global")) == []
+    assert given_parent(fit(POLAR, replace(rows, soft=0.2 + 0.6 * rows.gold), "stack")) == []
+    rows.gold[rows.gold[:, 0].argmin(), 1] = 1
+    assert given_parent(fit(POLAR, rows, "stack")) == list(POLAR.labels[2:])
+    rows.prob[:, rows.languages.codes == 1, 0] = np.nan
+    assert given_parent(fit(POLAR, rows, "stack")) == []
+
+
+def test_rows_without_a_parent_probability_keep_their_other_labels():
+    rule, fresh = fit(POLAR, competing_rows(0, 600), "stack"), competing_rows(1, 50)
+    fresh.prob[:, :, 0] = np.nan
+    assert np.isfinite(outputs(rule, fresh)[0][:, 1:]).all()
+
+
+def test_a_stacked_subtask_is_the_same_whichever_method_its_parent_chose():
+    rows = competing_rows(0, 600)
+    soft, stacked = fit(POLAR, rows), fit(POLAR, rows, "stack")
+    joined = outputs(join_rules(dict(zip(POLAR.parts, (soft, stacked, soft), strict=True))), rows)[0]
+    wanted = outputs(soft, rows)[0]
+    wanted[:, 1:6] = outputs(stacked, rows)[0][:, 1:6]
+    assert (joined == wanted).all()
 
 
 def test_probabilities_match_the_votes_and_decisions_match_the_majority():

@@ -1,17 +1,19 @@
 """What users saved in format 1 must keep opening and predicting the same. Never make tests/format1 again.
 
 It holds two runs on examples/sample, which is model-written and model-labelled, their stacked ensemble, and the tables
-that predict.py wrote for posts.csv. The HTML pages are left out.
+that predict.py wrote for posts.csv. The HTML pages are left out. polar-stack is a record alone, with what it gave.
 """
 
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from running import predicted, read
 
 import ensemble
+from polarkit.combining.ensembles import Ensemble
 from polarkit.metrics import score_splits
 from polarkit.probabilities import read_probabilities
 from polarkit.tasks import TASKS
@@ -38,3 +40,10 @@ def test_it_joins_a_new_ensemble(tmp_path, member):
     ensemble.main([str(FROZEN / member), "--thresholds", "global", "--output_dir", str(tmp_path)])
     saved = read_probabilities(FROZEN / member.split("/")[0] / "probabilities")
     assert read_probabilities(tmp_path / "probabilities")["test"].prob == pytest.approx(saved["test"].prob)
+
+
+def test_a_stack_for_polar_combines_as_it_did():
+    saved = Ensemble.read(FROZEN / "polar-stack")
+    members = [(saved.task.labels, prob) for prob in np.linspace(0.02, 0.98, 72).reshape(12, 3, 2).T]
+    combined = saved.combine(members, np.array(["eng", "spa", "und"]))
+    assert combined == pytest.approx(pd.read_csv(FROZEN / "polar-stack/combined.csv").to_numpy(), abs=1e-6)

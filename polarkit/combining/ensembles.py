@@ -20,7 +20,8 @@ from polarkit.probabilities import in_label_order
 from polarkit.tasks import Task
 
 ENSEMBLE_RECORD = "ensemble.json"
-FORMAT_VERSION = 1
+# The newest that is read. A record states the oldest format that describes it, so that earlier releases open it too.
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Ensemble:
         for name, forest in rule.forests.items():
             save_file(forest.arrays(), _forest_file(folder, name))
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": 2 if any("given_parent" in stacker for stacker in rule.stackers.values()) else 1,
             "task": self.task.name,
             "labels": list(self.task.labels),
             "task_definition": self.task.to_json(),

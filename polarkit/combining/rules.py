@@ -127,7 +127,7 @@ def _fit_rule(settings: Settings, method: Method, calibrations: list[Calibration
         cuts = [cut(settings.thresholds, *own, Floors()) for own in zip(rows.prob, halves, strict=True)]
         rule = replace(rule, member_thresholds=cuts)
     if method.name == "stack":
-        rule = replace(rule, stackers=fit_stackers(task, rows))
+        rule = replace(rule, stackers=fit_stackers(task, rows, settings.calibrated))
     if method.name == "stack-forest":
         for part in task.parts:
             columns = task.columns(part.labels)
@@ -161,6 +161,8 @@ def join_rules(by_part: dict[Task, Rule]) -> Rule:
             if key in ((part.name,) if name in ("methods", "weights", "forests") else part.labels)
         }
 
-    fields = ("methods", "weights", "forests", "stackers", "calibration", "thresholds")
+    fields = ("methods", "weights", "forests", "calibration", "thresholds")
     voters = max((rule.member_thresholds for rule in by_part.values()), key=len)
-    return replace(first, member_thresholds=voters, **{name: gather(name) for name in fields})
+    # A label's stacker needs its parent's, even where the parent's own subtask chose another method.
+    stackers = max((rule.stackers for rule in by_part.values()), key=len)
+    return replace(first, member_thresholds=voters, stackers=stackers, **{name: gather(name) for name in fields})

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from polarkit.combining.calibration import OFFSET_PENALTY, enough
-from polarkit.combining.logistic import Logistic, apply_logistic, fit_logistic, logit
+from polarkit.combining.logistic import CLIP, Logistic, apply_logistic, fit_logistic, logit
 from polarkit.combining.rows import Languages, Rows
 from polarkit.combining.voting import average, filled
 from polarkit.models.trees import Forest
@@ -17,6 +17,8 @@ MEMBER_PENALTY = (10.0, 50.0)
 LABEL_PENALTY = (5.0, 10.0)
 # With more labels, each stands alone, since their cost as features grows with the cube of their number.
 MAX_RELATED_LABELS = 24
+# A member may rate a label above its parent. This much of the parent is then still taken to be without the label.
+LEAST_REST = 0.02
 # Each tree sees a sample of fixed size, so a forest takes the same time however many rows there are.
 TREES, TREE_ROWS, LEAF_ROWS, LEAVES = 40, 2000, 15, 24
 
@@ -29,25 +31,68 @@ def _features(prob: np.ndarray) -> Iterator[np.ndarray]:
         yield np.vstack([np.ones(len(own.T)), own, *related])
 
 
-def fit_stackers(task: Task, rows: Rows) -> dict[str, Logistic]:
-    members, stackers = len(rows.prob), {}
+def _given(prob: np.ndarray, parent: int) -> np.ndarray:
+    """Each label's probability if the parent holds. The parent keeps its own."""
+    prob = filled(prob)
+    whole = np.maximum(prob[:, :, parent, None], CLIP)
+    given = prob / (prob + np.maximum(whole - prob, LEAST_REST * whole))
+    given[:, :, parent] = prob[:, :, parent]
+    return given
+
+
+def _fit_stacker(members: int, features: np.ndarray, targets: np.ndarray, languages: Languages) -> Logistic | None:
+    known = ~np.isnan(targets + features[1])
+    if not enough(targets[known]):
+        return None
+    related = len(features) - members - 1
+    prior = [0.0] + [1 / members] * members + [0.0] * related
+    penalties = [(1.0, OFFSET_PENALTY)] + [MEMBER_PENALTY] * members + [LABEL_PENALTY] * related
+    seen = (features.compress(known, axis=1), targets[known].astype(np.float64), languages.take(known))
+    return fit_logistic(*seen, prior, *zip(*penalties, strict=True))
+
+
+def fit_stackers(task: Task, rows: Rows, calibrated: bool) -> dict[str, Logistic]:
+    # The ratio of two raw probabilities mostly reflects the weights of a member's loss.
+    members, stackers = len(rows.prob), _fit_given_parent(task, rows) if calibrated else {}
     for label, features, targets in zip(task.labels, _features(rows.prob), rows.targets.T, strict=True):
-        known = ~np.isnan(targets + features[1])
-        if enough(targets[known]):
-            related = len(features) - members - 1
-            prior = [0.0] + [1 / members] * members + [0.0] * related
-            penalties = [(1.0, OFFSET_PENALTY)] + [MEMBER_PENALTY] * members + [LABEL_PENALTY] * related
-            seen = (features.compress(known, axis=1), targets[known].astype(np.float64), rows.languages.take(known))
-            stackers[label] = fit_logistic(*seen, prior, *zip(*penalties, strict=True))
+        if label not in stackers and (stacker := _fit_stacker(members, features, targets, rows.languages)):
+            stackers[label] = stacker
+    return stackers
+
+
+def _fit_given_parent(task: Task, rows: Rows) -> dict[str, Logistic]:
+    """Among the rows where the parent holds, labels compete to describe them, which a fit on all rows blurs."""
+    if task.parent is None:
+        return {}
+    parent = task.labels.index(task.parent)
+    truth = rows.targets[:, parent]
+    if (truth % 1 > 0).any() or np.isnan(rows.prob[:, :, parent]).all(axis=0).any():
+        return {}
+    within, stackers = rows.take(np.flatnonzero(truth == 1)), {}
+    for column, features in enumerate(_features(_given(within.prob, parent))):
+        # Data in which a label holds without its parent does not fit this model.
+        if column != parent and not (rows.targets[:, column] > truth).any():
+            stacker = _fit_stacker(len(rows.prob), features, within.targets[:, column], within.languages)
+            if stacker:
+                stackers[task.labels[column]] = {**stacker, "given_parent": True}
     return stackers
 
 
 def stack(task: Task, stackers: dict[str, Logistic], prob: np.ndarray, languages: Languages) -> np.ndarray:
     """A label without a stacker gets the members' mean."""
     stacked = average(prob)
+    children = {label for label, stacker in stackers.items() if stacker.get("given_parent")}
     for column, (label, features) in enumerate(zip(task.labels, _features(prob), strict=True)):
-        if label in stackers:
+        if label in stackers and label not in children:
             stacked[:, column] = apply_logistic(stackers[label], features, languages)
+    if task.parent and children:
+        parent = task.labels.index(task.parent)
+        # Where no member speaks of the parent, the mean stays.
+        spoken = ~np.isnan(stacked[:, parent])
+        for column, (label, features) in enumerate(zip(task.labels, _features(_given(prob, parent)), strict=True)):
+            if label in children:
+                joint = stacked[:, parent] * apply_logistic(stackers[label], features, languages)
+                stacked[spoken, column] = joint[spoken]
     return stacked
 
 
