@@ -22,7 +22,7 @@ from polarkit.data.flags import add_corpus_flags
 from polarkit.data.preparation import PREPARATIONS
 from polarkit.errors import UserError, without_traceback
 from polarkit.folders import read_json
-from polarkit.models.kinds import CLASSIC, kind_of
+from polarkit.models.kinds import NETWORKS, kind_of
 from polarkit.publishing import add_hub_flags, check_push, push
 
 # The rest is imported where it is used, so that --help, a mistake in the flags and TF-IDF never wait for torch.
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from polarkit.training.workspace import Workspace
 
 LOSSES = ("balanced", "bce", "focal", "weighted")
+PROBE_BACKBONE = "sentence-transformers/LaBSE"
 OUT_OF_MEMORY = (
     "Lower --max_tokens_per_batch (try 1024), which leaves the result the same, or add --gradient_checkpointing."
 )
@@ -45,7 +46,8 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 
     # fmt: off
     flag = parser.add_argument_group("model and run").add_argument
-    flag("--model", default="FacebookAI/xlm-roberta-large", help="a Hub id, a folder, tfidf, svm, forest or lstm")
+    flag("--model", default="FacebookAI/xlm-roberta-large", help="a Hub id, folder, probe, tfidf, svm, forest or lstm")
+    flag("--backbone", metavar="ID|DIR", help=f"for --model probe, which leaves it frozen (default: {PROBE_BACKBONE})")
     flag("--output_dir", type=Path, help="default: runs/TASK-MODEL")
     flag("--overwrite_output_dir", action="store_true", help="replace a finished run, or a different unfinished one")
     flag("--dry_run", action="store_true", help="check the data and stop")
@@ -98,6 +100,8 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 def check_flags(args: argparse.Namespace) -> None:
     faults = {
         "--model lstm needs --word_vectors FILE.": args.model == "lstm" and not args.word_vectors,
+        "--backbone is for --model probe. To fine-tune it, give it as --model.": args.backbone
+        and args.model != "probe",
         "--unlabelled needs a --teacher to label it.": args.unlabelled and not args.teacher,
         "Give --tokens_per_step or --per_device_train_batch_size, not both.": (
             args.tokens_per_step and args.per_device_train_batch_size
@@ -109,6 +113,8 @@ def check_flags(args: argparse.Namespace) -> None:
     for message, faulty in faults.items():
         if faulty:
             raise UserError(message)
+    if args.model == "probe":
+        args.backbone = args.backbone or PROBE_BACKBONE
     args.lora &= kind_of(args.model) == "transformer"
     args.report_to = None if args.report_to == ["none"] else args.report_to
     args.output_dir = args.output_dir or Path("runs", f"{args.task or 'custom'}-{Path(args.model).name}")
@@ -169,10 +175,14 @@ def train_network(study: Study, job: Job, epochs: float, workspace: Workspace, a
 
 
 def train_all(study: Study, workspace: Workspace) -> list[Result]:
-    from polarkit.training.classic import train_classic
+    from polarkit.training.classic import train_classic, train_probe
 
-    accelerator = None
-    if study.kind not in CLASSIC:
+    accelerator = features = None
+    if study.kind == "probe":
+        from polarkit.training.features import Features
+
+        features = Features(study, workspace.progress)
+    elif study.kind in NETWORKS:
         from polarkit.training.learner import start_accelerator
 
         accelerator = start_accelerator(study)
@@ -180,7 +190,9 @@ def train_all(study: Study, workspace: Workspace) -> list[Result]:
     for job in study.jobs:
         result = processes.on_main(workspace.result, job)
         if result is None:
-            if accelerator is None:
+            if features is not None:
+                result = train_probe(study, job, workspace.model_folder(job), features)
+            elif accelerator is None:
                 result = train_classic(study, job, workspace.model_folder(job))
             else:
                 result = train_network(study, job, epochs, workspace, accelerator)
@@ -201,7 +213,7 @@ def train_all(study: Study, workspace: Workspace) -> list[Result]:
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     check_flags(args)
-    if kind_of(args.model) in CLASSIC:
+    if kind_of(args.model) not in NETWORKS:
         processes.go_alone()
     processes.use_all_cores()
 

@@ -107,6 +107,8 @@ class Predictor:
         check_model_files(source.folder)
         load = self._load_classic if run.kind in CLASSIC else self._load_network
         try:
+            if run.kind == "probe":
+                return run.task, self._load_probe(run, source.folder), None
             folds = [load(run, folder) for folder in run.model_folders(source.folder)]
         except (SafetensorError, ValueError, KeyError, TypeError) as error:
             raise damaged(source.folder, repr(error)[:200]) from None
@@ -116,9 +118,25 @@ class Predictor:
         model = classic_module(run.kind).load(folder, run.task)
         return lambda posts, _: model.score(prepare(posts, run.preparation), posts.langs)
 
-    def _load_network(self, run: Run, folder: Path) -> Scorer:
-        from polarkit.models.devices import memory_advice
-        from polarkit.models.transformer import TorchBackend, load_model, load_tokenizer
+    def _load_probe(self, run: Run, folder: Path) -> Scorer:
+        from polarkit.models import probe
+        from polarkit.models.pooling import Pooler, load_body
+
+        heads = [probe.load(fold, run.task) for fold in run.model_folders(folder)]
+        backbone = folder / probe.BACKBONE_FOLDER
+        key = self._add_encoder(run, backbone)
+        # The heads were fitted on states that integers would blur.
+        precision = None if self.precision == "int8" else self.precision
+        pooler = Pooler(load_body(backbone), self.encoders[key].pad_id, processes.join().device, precision, self.budget)
+
+        def score(posts: Posts, encoded: Encoded) -> np.ndarray:
+            features = pooler.features(encoded[key])
+            return _finite(np.mean([head.score(features, posts.langs) for head in heads], axis=0), folder)
+
+        return score
+
+    def _add_encoder(self, run: Run, folder: Path) -> str:
+        from polarkit.models.transformer import load_tokenizer
 
         vocabulary = b"".join(path.read_bytes() for path in sorted(folder.glob("*token*.json")))
         # A few tokenizers, such as BERTweet's, keep their vocabulary in files of their own naming.
@@ -126,6 +144,13 @@ class Predictor:
         key = run.preparation + (hashlib.sha256(vocabulary).hexdigest() if known else str(folder))
         if key not in self.encoders:
             self.encoders[key] = Encoder(load_tokenizer(folder), run.preparation)
+        return key
+
+    def _load_network(self, run: Run, folder: Path) -> Scorer:
+        from polarkit.models.devices import memory_advice
+        from polarkit.models.transformer import TorchBackend, load_model
+
+        key = self._add_encoder(run, folder)
         pad_id = self.encoders[key].pad_id
         backend: Any
         # The LSTM is small, and has nothing to gain from fewer bits.
@@ -139,9 +164,12 @@ class Predictor:
 
         def score(posts: Posts, encoded: Encoded) -> np.ndarray:
             with memory_advice("Lower --max_tokens_per_batch (try 2048)."):
-                prob = score_tokens(backend, run.task, encoded[key])
-            if not np.isfinite(prob).all():
-                raise UserError(f"{folder} gives probabilities that are not finite. On a GPU, --fp32 may help.")
-            return prob
+                return _finite(score_tokens(backend, run.task, encoded[key]), folder)
 
         return score
+
+
+def _finite(prob: np.ndarray, folder: Path) -> np.ndarray:
+    if not np.isfinite(prob).all():
+        raise UserError(f"{folder} gives probabilities that are not finite. On a GPU, --fp32 may help.")
+    return prob

@@ -64,7 +64,9 @@ def go_alone() -> None:
     """Leave work that can't be shared to the main process."""
     if not is_main():
         raise SystemExit(0)
-    os.environ.pop("WORLD_SIZE", None)
+    # With a local rank and a GPU, Accelerate would wait for the others.
+    for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_RANK"):
+        os.environ.pop(name, None)
 
 
 def own_rows(count: int) -> np.ndarray:

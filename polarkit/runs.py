@@ -9,13 +9,14 @@ from polarkit.folders import read_record
 from polarkit.tasks import Task
 
 RUN_RECORD = "run.json"
-FORMAT_VERSION = 1
+# The newest that is read. A record states the oldest format that describes it, so that earlier releases open it too.
+FORMAT_VERSION = 2
 NOT_THE_MODEL = {"probabilities", "adapter", "metrics.json", "history.json", "report.html", "README.md"}
 
 
 @dataclass(frozen=True)
 class Run:
-    # "transformer", "lstm", "tfidf", "svm" or "forest".
+    # "transformer", "probe", "lstm", "tfidf", "svm" or "forest".
     kind: str
     task: Task
     preparation: str
@@ -37,7 +38,7 @@ class Run:
 
     def to_json(self) -> dict[str, Any]:
         task = {"task": self.task.name, "labels": list(self.task.labels), "task_definition": self.task.to_json()}
-        return {"format_version": FORMAT_VERSION, **vars(self), **task}
+        return {"format_version": 2 if self.kind == "probe" else 1, **vars(self), **task}
 
     @classmethod
     def read(cls, folder: Path) -> "Run":

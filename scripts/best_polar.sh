@@ -5,23 +5,26 @@
 #   --data DIR          default: the official data, downloaded once
 #   --output_dir DIR    default: runs/best, or runs/best-small
 #   --backbones LIST    a member for each; default: FacebookAI/xlm-roberta-large
+#   --probe MODEL       the frozen backbone of one more member, or none
+#                       default: sentence-transformers/LaBSE, or the first backbone with --small
 #   --student MODEL     default: the first backbone
 #   --folds K           default: 5, or 2 with --small
 #   --languages LIST    default: all, or eng,spa with --small
 #   --unlabelled FILE   more texts for the student to learn from
-#   --hub USER/NAME     push the student there, and the rest to USER/NAME-ensemble, -tfidf and -encoder-N, privately
+#   --hub USER/NAME     push the student there, privately, and the rest to USER/NAME-ensemble, -tfidf, -probe and -encoder-N
 #   --small             a trial for a CPU: MiniLM, 200 rows, one epoch
 #   -- FLAG...          more flags for every train.py step
 # Finished steps are skipped. PYTHON and LAUNCH choose the interpreter and the launcher.
 
 # shellcheck source=scripts/steps.sh
 source "$(dirname "$0")/steps.sh"
-data='' output_dir='' backbones='' student='' folds='' languages='' unlabelled='' hub=''
-read_options "data output_dir backbones student folds languages unlabelled hub" "$@"
+data='' output_dir='' backbones='' probe='' student='' folds='' languages='' unlabelled='' hub=''
+read_options "data output_dir backbones probe student folds languages unlabelled hub" "$@"
 output_dir=${output_dir:-runs/best${small:+-small}}
 [[ $data ]] || data=$(official_polar)
 if [[ $small ]]; then
     backbones=${backbones:-$small_backbone} folds=${folds:-2} languages=${languages:-eng,spa}
+    probe=${probe:-${backbones%%,*}}
     shrink_training
 fi
 IFS=, read -ra encoders <<<"${backbones:-FacebookAI/xlm-roberta-large}"
@@ -43,6 +46,7 @@ member() {
 }
 
 member tfidf TF-IDF --model tfidf
+[[ $probe == none ]] || member probe Probe --model probe ${probe:+--backbone "$probe"}
 for index in "${!encoders[@]}"; do
     member "encoder-$index" "$(basename "${encoders[index]}")" --model "${encoders[index]}" \
         --num_train_epochs 6 --seed $((42 + index))

@@ -32,7 +32,7 @@ def test_it_pushes_an_ensemble_that_others_can_apply(tmp_path, argv, hub):
     for _ in range(2):
         for script, words in steps_of("best_polar.sh", tmp_path, *argv, "--hub", "alice/best"):
             importlib.import_module(script).main(words)
-    names = {f"alice/best{end}" for end in ("", "-ensemble", "-tfidf", "-encoder-0")}
+    names = {f"alice/best{end}" for end in ("", "-ensemble", "-tfidf", "-probe", "-encoder-0")}
     assert {name for kind, name in hub.repos if kind == "model"} == names
     assert all(repo.private for repo in hub.repos.values())
 

@@ -52,7 +52,7 @@ def test_with_folds_the_root_models_own_score_comes_first(tmp_path):
     assert re.search(r"`pipeline\(\)` loads.*\*\*0\.600.*all 5 folds.*\*\*0\.700", text, re.DOTALL)
 
 
-@pytest.mark.parametrize("kind", ["tfidf", "svm", "forest", "lstm"])
+@pytest.mark.parametrize("kind", ["probe", "tfidf", "svm", "forest", "lstm"])
 def test_kinds_that_pipeline_cannot_load_get_a_polarkit_snippet(tmp_path, kind):
     card = card_of(tmp_path, replace(RUN, kind=kind))
     assert card.data.library_name == "polarkit"

@@ -7,7 +7,7 @@ from running import predicted, probabilities, read, stored, texts_of, trained
 from tiny import polar_folder, tiny_backbone
 
 import ensemble
-from polarkit.models import tfidf
+from polarkit.models import probe, tfidf
 from polarkit.models.transformer import load_model
 from polarkit.tasks import TASKS
 from polarkit.training.learner import Learner
@@ -48,6 +48,19 @@ def test_no_stored_probability_comes_from_a_model_that_saw_its_row(job, tmp_path
     assert {file.stem: len(pd.read_parquet(file)) for file in (run / "probabilities").iterdir()} == sizes
     assert not any(probabilities(stored(run, split)).any() for split in sizes)
     assert len(set(np.concatenate(seen))) == 320 + 82 * ("refit" in options)
+
+
+def test_a_probe_scores_no_row_that_it_saw_though_all_folds_share_its_features(job, tmp_path, monkeypatch):
+    seen, fit = [], probe.fit
+
+    def confess(_, features, langs):
+        return np.repeat((features[:, None] == seen[-1]).all(axis=2).any(axis=1)[:, None], 12, axis=1).astype("f4")
+
+    monkeypatch.setattr(probe, "fit", lambda features, *rest: (seen.append(features), fit(features, *rest))[1])
+    monkeypatch.setattr(probe.Model, "score", confess)
+    run = trained(tmp_path / "run", **job | {"model": "probe"}, backbone=job["model"], folds=3, refit=True)
+    assert not any(probabilities(stored(run, split)).any() for split in ("train", "validation", "test"))
+    assert sum(map(len, seen)) == 2 * (320 + 82) and confess(None, seen[-1], None).all()
 
 
 def test_predict_gives_the_mean_of_the_folds_and_the_card_the_roots_own_score(job, tmp_path):

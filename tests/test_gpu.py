@@ -115,3 +115,11 @@ def test_shadowed_matrices_take_the_stock_optimizers_steps():
             stock.step()
         assert torch.equal(layer.shadow, layer.weight.bfloat16())
     torch.testing.assert_close(layer.state_dict(), twin.state_dict(), atol=2e-5, rtol=0)
+
+
+def test_a_probe_gives_on_the_fast_path_what_it_gives_in_fp32(job, tmp_path):
+    options = {"task": "polar", "data": job["data"], "model": "probe", "backbone": job["model"]}
+    fast, plain = trained(tmp_path / "fast", **options), trained(tmp_path / "plain", **options, fp32=True)
+    np.testing.assert_allclose(probabilities(stored(fast)), probabilities(stored(plain)), atol=0.03)
+    table = predicted(fast, job["data"] / "test")
+    np.testing.assert_allclose(probabilities(table), probabilities(stored(fast)), atol=0.01)

@@ -130,3 +130,12 @@ def test_accelerate_accepts_each_config(path):
     from accelerate.commands.config.config_args import load_config_from_file
 
     assert load_config_from_file(str(path)).num_processes == yaml.safe_load(path.read_text())["num_processes"]
+
+
+def test_a_probe_trains_in_the_main_process_and_predicts_in_all(job, tmp_path):
+    options = {"task": "polar", "data": job["data"], "model": "probe", "backbone": job["model"]}
+    two_ranks("train.py", *flags(**options, output_dir=tmp_path / "run"))
+    scored = tmp_path / "scored.parquet"
+    two_ranks("predict.py", *flags(model=tmp_path / "run", input=job["data"] / "dev", output=scored))
+    wanted = probabilities(stored(trained(tmp_path / "alone", **options), "validation"))
+    np.testing.assert_allclose(probabilities(pd.read_parquet(scored)), wanted, atol=1e-3)

@@ -7,6 +7,7 @@ import numpy as np
 
 from polarkit.combining.calibration import enough, fit_scaling, scale
 from polarkit.combining.rows import Languages, Rows
+from polarkit.cuts import counts_by_cut, expected_best
 from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.metrics import Counts, overall_score
 from polarkit.tasks import Task
@@ -75,49 +76,24 @@ def fit_thresholds(
                     continue
                 cut = tuned or half[name]
                 if way == "calibrated":
-                    cut += trust * (_expected_best(part, scores[block], chance[block], on_gold) - cut)
+                    cut += trust * (expected_best(part, scores[block], chance[block], on_gold) - cut)
                 cuts[name] = _within(floors, cut, scores[block], chance[block], truth[block]) if floors else cut
             pooled = cuts[UNKNOWN_LANGUAGE]
             thresholds[label] = {"pooled": pooled, "by_language": {k: cut for k, cut in cuts.items() if cut != pooled}}
     return thresholds
 
 
-def _counts(scores: np.ndarray, positives: np.ndarray, cuts: np.ndarray | None = None) -> tuple[np.ndarray, Counts]:
-    """Counts shaped (cuts, 1), where a row may be a share of a positive. By default a cut lies in each gap."""
-    order = np.argsort(-scores)
-    ranked = scores[order]
-    if cuts is None:
-        edges = np.concatenate([[1], ranked, [0]])
-        taken = np.flatnonzero(edges[:-1] > edges[1:])
-        cuts = (edges[taken] + edges[taken + 1]) / 2
-    else:
-        taken = np.searchsorted(-ranked, -cuts, side="right")
-    hits = np.concatenate([[0], np.cumsum(positives[order])])
-    whole = np.ones((len(taken), 1))
-    return cuts, Counts(hits[taken, None], taken[:, None], hits[-1] * whole, len(scores) * whole)
-
-
-def _expected_best(part: Task, scores: np.ndarray, chance: np.ndarray, on_gold: bool) -> float:
-    """The cut with the highest expected score. It needs no gold, so a handful of positives can't mislead it."""
-    cuts, counts = _counts(scores, chance)
-    if part.metric == "two_class_f1":
-        return float(cuts[counts.with_negative_class().f1.sum(axis=1).argmax()])
-    # A row raises the expected F1 exactly when its chance is above half of the best F1.
-    half = float(counts.f1.max() / 2)
-    return half if on_gold else float(np.interp(half, np.r_[0, np.sort(chance), 1], np.r_[0, np.sort(scores), 1]))
-
-
 def _tuned(part: Task, scores: np.ndarray, truth: np.ndarray, languages: Languages) -> float:
     """The one cut for all languages with the best official score on gold. Of equals, the nearest to 0.5."""
     grid = GRID[np.argsort(abs(GRID - 0.5), kind="stable")]
-    each = [_counts(scores[block], truth[block], grid)[1] for _, block in languages.blocks()]
+    each = [counts_by_cut(scores[block], truth[block], grid)[1] for _, block in languages.blocks()]
     return float(grid[overall_score(part, Counts(*np.stack(each, axis=1))).argmax()])
 
 
 def _within(floors: Floors, cut: float, scores: np.ndarray, chance: np.ndarray, truth: np.ndarray) -> float:
     """Move a cut no further than the floors demand. Where both can't be met, precision wins."""
     weight = np.nansum(truth) / (np.nansum(truth) + EVEN_TRUST)
-    cuts, counts = _counts(scores, np.where(np.isnan(truth), chance, weight * truth + (1 - weight) * chance))
+    cuts, counts = counts_by_cut(scores, np.where(np.isnan(truth), chance, weight * truth + (1 - weight) * chance))
     if floors.recall:
         cut = min(cut, cuts[counts.recall[:, 0] >= floors.recall].max(initial=0))
     if floors.precision:

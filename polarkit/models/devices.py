@@ -27,6 +27,10 @@ def training_precision(device: torch.device, width: int) -> str:
         return configured
     if device.type == "cuda":
         return "bf16" if has_bf16(device) else "fp16"
+    return fastest_on_cpu(device, width)
+
+
+def fastest_on_cpu(device: torch.device, width: int) -> str:
     # Narrow matrices gain less than the casts cost.
     return "bf16" if has_bf16(device) and width >= 256 else "fp32"
 

@@ -1,4 +1,4 @@
-"""Logistic regression on sparse features, for all labels at once.
+"""Logistic regression on sparse or dense features, for all labels at once.
 
 Nearly all the time goes into walking the matrix, so the labels share each walk: two of them an iteration.
 """
@@ -28,17 +28,19 @@ def label_probabilities(logits: np.ndarray, task: Task) -> np.ndarray:
 
 
 def fit_logistic(
-    features: sparse.csr_array,
+    features: sparse.csr_array | np.ndarray,
     positive: np.ndarray,
     negative: np.ndarray,
     variance: np.ndarray | float,
     tolerance: float = 0.05,
+    start: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return weights (features, labels) and intercepts, by conjugate gradients.
 
     `positive` and `negative` (rows, labels) say how much each row counts as an example of either class, which
     covers class weights, soft targets and unknown cells. `variance` is that of the weights' Gaussian prior:
     scikit-learn's C, or one for each weight. It stops once the gradient is `tolerance` times the weights.
+    With `start`, which holds another model's logits, the result is what to add to that model.
     """
     mass = positive + negative
     weights = np.zeros((features.shape[1], mass.shape[1]), np.float32)
@@ -46,6 +48,9 @@ def fit_logistic(
     previous_size = np.full(mass.shape[1], np.inf, np.float32)
     intercept = np.log((positive.sum(axis=0) + 0.01) / (negative.sum(axis=0) + 0.01))
     logits = np.zeros_like(mass) + intercept
+    if start is not None:
+        intercept = _search(start, np.zeros_like(mass), mass, positive, *np.zeros((3, mass.shape[1]), np.float32))[1]
+        logits = start + intercept
     # Weights are in units of the prior's deviation, where the penalty is half their squared length.
     deviation = np.sqrt(variance, dtype=np.float32)
     for _ in range(MAX_ITERATIONS):

@@ -69,10 +69,14 @@ class Network(torch.nn.Module):
         outputs = self.model(**batch, output_hidden_states=True)
         return outputs.logits, outputs.hidden_states[-1][batch["attention_mask"].bool()][asked]
 
+    def _embed(self, batch: dict[str, Any]) -> tuple[torch.Tensor, Any]:
+        """What the first layer takes from a packed batch."""
+        inputs = {name: batch[name][None] for name in ("input_ids", "position_ids")}
+        return self.model.base_model.embeddings(**inputs)[0], batch["bounds"] if "bounds" in batch else batch["groups"]
+
     def _packed(self, batch: dict[str, Any], asked: torch.Tensor | None) -> tuple[torch.Tensor, Any]:
         body, firsts = self.model.base_model, batch["firsts"]
-        layout = batch["bounds"] if "bounds" in batch else batch["groups"]
-        hidden = body.embeddings(input_ids=batch["input_ids"][None], position_ids=batch["position_ids"][None])[0]
+        hidden, layout = self._embed(batch)
         run = compiled_layer() if self.compiled and self.training else packed_layer
         if self.training and getattr(body, "gradient_checkpointing", False):
             run = functools.partial(checkpoint, run, use_reentrant=False)

@@ -22,15 +22,18 @@ def label_logits(task: Task, logits: Any) -> Any:
     return logits[:, 1:] - logits[:, :1] if task.kind == "binary" else logits
 
 
-def score_tokens(backend: Backend, task: Task, tokens: Tokens) -> np.ndarray:
-    prob = np.empty((len(tokens), len(task.labels)), np.float32)
+def text_outputs(backend: Backend, tokens: Tokens) -> np.ndarray:
+    """A row for each of one or more texts, in their order."""
     parts = backend.batcher.cut(np.arange(len(tokens)), tokens.lengths)
-    if parts:
-        logits = label_logits(task, backend.logits(backend.batcher.batch(tokens.take(rows)) for rows in parts))
-        with np.errstate(invalid="ignore"):
-            if task.kind == "exclusive":
-                log_prob = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-            else:
-                log_prob = -np.logaddexp(0, -logits)
-        prob[np.concatenate(parts)] = np.exp(log_prob)
-    return prob
+    outputs = backend.logits(backend.batcher.batch(tokens.take(rows)) for rows in parts)
+    return outputs[np.argsort(np.concatenate(parts))]
+
+
+def score_tokens(backend: Backend, task: Task, tokens: Tokens) -> np.ndarray:
+    if not len(tokens):
+        return np.empty((0, len(task.labels)), np.float32)
+    logits = label_logits(task, text_outputs(backend, tokens))
+    with np.errstate(invalid="ignore"):
+        if task.kind == "exclusive":
+            return np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
+        return np.exp(-np.logaddexp(0, -logits))

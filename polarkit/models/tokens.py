@@ -90,7 +90,10 @@ class TokenStore:
         self.rows = {key: row for row, key in enumerate(self._keys(posts))}
 
     def of(self, posts: Posts) -> Tokens:
-        return self.tokens.take(np.array([self.rows[key] for key in self._keys(posts)], np.int64))
+        return self.tokens.take(self.rows_of(posts))
+
+    def rows_of(self, posts: Posts) -> np.ndarray:
+        return np.array([self.rows[key] for key in self._keys(posts)], np.int64)
 
     @staticmethod
     def _keys(posts: Posts) -> "zip[tuple[str, str, str]]":

@@ -26,10 +26,10 @@ def load_tokenizer(source: Path | str, **options: Any) -> Any:
     return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False, **options)
 
 
-def load_model(source: Path | str, **options: Any) -> Any:
+def load_model(source: Path | str, auto: Any = None, **options: Any) -> Any:
     """In fp32 by default, whatever is stored: fp16 weights overflow in training, and bf16 weights barely move."""
     options = {"dtype": torch.float32, "trust_remote_code": False, **options}
-    return transformers.AutoModelForSequenceClassification.from_pretrained(source, **options)
+    return (auto or transformers.AutoModelForSequenceClassification).from_pretrained(source, **options)
 
 
 class TorchBackend:
@@ -40,7 +40,13 @@ class TorchBackend:
 
     @classmethod
     def finished(
-        cls, model: Any, pad_id: int, device: torch.device, precision: str | None = None, budget: int | None = None
+        cls,
+        model: Any,
+        pad_id: int,
+        device: torch.device,
+        precision: str | None = None,
+        budget: int | None = None,
+        network: type[Network] = Network,
     ) -> "TorchBackend":
         """Take over a model that will train no more. By default a CPU scores in fp32, as `pipeline()` does."""
         dtype, autocast = DTYPES[precision or "fp32"], None
@@ -55,7 +61,7 @@ class TorchBackend:
             cpu.speed_up(model)
         budget = budget or (GPU_BUDGET if device.type == "cuda" else CPU_BUDGET)
         batcher = choose_batcher(model.config, pad_id, device, dtype, budget, fast=True, training=False)
-        return cls(Network(model), batcher, autocast)
+        return cls(network(model), batcher, autocast)
 
     def logits(self, batches: Iterable[dict[str, Any]]) -> np.ndarray:
         device = self.network.model.device

@@ -17,6 +17,7 @@ from polarkit.tasks import Task
 MODEL_LINE = 'model = "."  # this folder'
 KINDS = {
     "transformer": "A fine-tuned transformer",
+    "probe": "Logistic regression over a frozen transformer",
     "tfidf": "Logistic regression over hashed character TF-IDF",
     "svm": "An SVM over hashed TF-IDF",
     "forest": "A random forest over hashed TF-IDF",

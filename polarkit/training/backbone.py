@@ -25,18 +25,20 @@ MODEL_FILES = ("config.json", "*token*", "vocab.*", "*.safetensors", "pytorch_mo
 
 class Backbone:
     def __init__(self, args: argparse.Namespace, task: Task) -> None:
-        self.ref = args.model
-        self.source, revision = hub.split_revision(args.model)
+        self.flag, self.ref = ("--backbone", args.backbone) if args.model == "probe" else ("--model", args.model)
+        self.source, revision = hub.split_revision(self.ref)
         self.options = {"revision": revision}
         self.vectors = None
         if args.model == "lstm":
             tokenizer, self.vectors = lstm.read_vectors(Path(args.word_vectors))
             self.config = lstm.LstmConfig(*self.vectors.shape)
         else:
-            self.config = self._load(transformers.AutoConfig.from_pretrained, trust_remote_code=False)
-            tokenizer = self._load(load_tokenizer)
+            self.config = self.load(transformers.AutoConfig.from_pretrained, trust_remote_code=False)
+            tokenizer = self.load(load_tokenizer)
             if len(tokenizer) <= len(tokenizer.all_special_ids):
-                raise UserError(f"--model {self.ref} has no tokenizer files. Save its tokenizer beside its weights.")
+                raise UserError(
+                    f"{self.flag} {self.ref} has no tokenizer files. Save its tokenizer beside its weights."
+                )
         self.hub_id = None if self.vectors is not None or Path(self.source).exists() else self.ref
         self.same_task = tuple(name for _, name in sorted(self.config.id2label.items())) == task.classes
         saved_as = (self.config.architectures or [""])[0]
@@ -60,7 +62,7 @@ class Backbone:
             return hashlib.sha256(self.vectors.tobytes()).hexdigest()
         if self.hub_id:
             # The cache names a snapshot's folder after its commit.
-            return Path(self._load(transformers.utils.cached_file, filename="config.json")).parent.name
+            return Path(self.load(transformers.utils.cached_file, filename="config.json")).parent.name
         folder = Path(self.source)
         return content_hash(
             folder, {file for pattern in MODEL_FILES for file in folder.glob(pattern) if file.is_file()}
@@ -73,12 +75,12 @@ class Backbone:
             model.embed_tokens.weight.copy_(torch.from_numpy(self.vectors))
             return model
         dtype = torch.bfloat16 if frozen_bf16 and self.config.dtype == torch.bfloat16 else torch.float32
-        return self._load(load_model, config=self.config, dtype=dtype, ignore_mismatched_sizes=True)
+        return self.load(load_model, config=self.config, dtype=dtype, ignore_mismatched_sizes=True)
 
     @cached_property
     def word_head(self) -> Any:
         options = {"dtype": torch.float32, "trust_remote_code": False}
-        model = self._load(transformers.AutoModelForMaskedLM.from_pretrained, **options)
+        model = self.load(transformers.AutoModelForMaskedLM.from_pretrained, **options)
         return next(part for part in model.children() if part is not model.base_model)
 
     def save(self, model: Any, folder: Path) -> None:
@@ -102,10 +104,10 @@ class Backbone:
             raise UserError(f"{self.ref} reads at most {limit} tokens. Lower --max_length.")
         return asked or min(MAX_LENGTH, limit)
 
-    def _load(self, loader: Any, **options: Any) -> Any:
+    def load(self, loader: Any, **options: Any) -> Any:
         try:
             with hub.hub_errors(self.ref):
                 return loader(self.source, **self.options, **options)
         except (ValueError, SafetensorError) as error:
             reason = str(error).partition("\n")[0]
-            raise UserError(f"--model {self.ref} can't be loaded as a text classifier: {reason}") from None
+            raise UserError(f"{self.flag} {self.ref} can't be loaded as a text classifier: {reason}") from None

@@ -27,7 +27,7 @@ def write_records(study: Study, results: Sequence[Result], workspace: Workspace)
         preparation=args.text_preparation,
         languages=sorted(set(corpus.train.langs)),
         flags={**study.flags(), "precision": args.precision},
-        base_model=study.backbone.hub_id if study.kind == "transformer" else None,
+        base_model=study.backbone.hub_id if study.kind in ("transformer", "probe") else None,
         data={
             "fingerprint": study.fingerprint,
             "rows": {name: len(getattr(corpus, name)) for name in SPLITS},

@@ -16,7 +16,7 @@ from polarkit.data.flags import Columns
 from polarkit.data.posts import Posts, concatenate
 from polarkit.data.sources import read_posts
 from polarkit.errors import UserError
-from polarkit.models.kinds import CLASSIC, kind_of
+from polarkit.models.kinds import CLASSIC, NETWORKS, kind_of
 from polarkit.models.tokens import TokenStore
 from polarkit.processes import say
 from polarkit.training.jobs import plan_jobs
@@ -28,7 +28,7 @@ INCIDENTAL = {
     *("push_to_hub", "hub_model_id", "hub_public", "hub_overwrite"),
     *("precision", "max_tokens_per_batch", "gradient_checkpointing", "torch_compile", "fast_path"),
 }
-PATHS = ("data", "model", "teacher", "word_vectors", "extra_train", "unlabelled")
+PATHS = ("data", "model", "backbone", "teacher", "word_vectors", "extra_train", "unlabelled")
 
 
 class Study:
@@ -60,7 +60,8 @@ class Study:
             parts = [corpus.train, corpus.validation, corpus.test, corpus.extra]
             self.tokens = TokenStore(self.backbone.encoder, concatenate([part for part in parts if part]))
             lengths = self.tokens.of(corpus.train).lengths
-            derive(args, self.task, self.backbone.width, self.backbone.has_word_head, lengths)
+            if self.kind in NETWORKS:
+                derive(args, self.task, self.backbone.width, self.backbone.has_word_head, lengths)
             truncated = float((lengths >= args.max_length).mean())
         say(describe(corpus, truncated))
         self.jobs = plan_jobs(corpus, args.folds, args.refit)

@@ -1,0 +1,54 @@
+"""A frozen backbone as a source of features: the mean of a text's token states, at the middle and the last layer."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from polarkit.models.devices import fastest_on_cpu, memory_advice
+from polarkit.models.network import Network, packed_layer
+from polarkit.models.scoring import text_outputs
+from polarkit.models.tokens import Tokens
+from polarkit.models.transformer import TorchBackend, load_model
+
+
+def load_body(source: Path | str, **options: Any) -> Any:
+    return load_model(source, transformers.AutoModel, **options)
+
+
+class MeanStates(Network):
+    """The middle layer still holds a text's wording and tone, which a sentence encoder's last layer drops."""
+
+    def _padded(self, batch: dict[str, Any], asked: torch.Tensor | None) -> tuple[torch.Tensor, Any]:
+        body = self.model.get_encoder() if self.model.config.is_encoder_decoder else self.model
+        states = body(**batch, output_hidden_states=True).hidden_states
+        mask = batch["attention_mask"].bool()
+        return _means([states[(len(states) - 1) // 2][mask], states[-1][mask]], mask.sum(1)), None
+
+    def _packed(self, batch: dict[str, Any], asked: torch.Tensor | None) -> tuple[torch.Tensor, Any]:
+        middle, layout = self._embed(batch)
+        hidden, layers = middle, self.model.encoder.layer
+        for depth, layer in enumerate(layers, 1):
+            hidden = packed_layer(layer, hidden, layout)
+            if depth == len(layers) // 2:
+                middle = hidden
+        firsts = batch["firsts"]
+        return _means([middle, hidden], firsts.diff(append=firsts.new_full((1,), len(hidden)))), None
+
+
+def _means(layers: list[torch.Tensor], lengths: torch.Tensor) -> torch.Tensor:
+    return torch.segment_reduce(torch.cat(layers, dim=1).float(), "mean", lengths=lengths)
+
+
+class Pooler:
+    def __init__(self, body: Any, pad_id: int, device: torch.device, precision: str | None, budget: int | None) -> None:
+        if device.type == "cpu" and precision not in ("fp32", "bf16"):
+            # There is no pipeline() to match, so training and prediction both take the faster type.
+            precision = fastest_on_cpu(device, body.config.hidden_size)
+        self.backend = TorchBackend.finished(body, pad_id, device, precision, budget, MeanStates)
+
+    def features(self, tokens: Tokens) -> np.ndarray:
+        with memory_advice("Lower --max_tokens_per_batch (try 2048)."):
+            return text_outputs(self.backend, tokens)

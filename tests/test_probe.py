@@ -1,0 +1,140 @@
+"""The probe: its features against the stock model, its head against scikit-learn, and its runs."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from running import predicted, probabilities, read, stored, trained
+from scipy.special import expit
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import f1_score
+from test_packing import CPU, random_tokens
+from tiny import FAMILIES, polar_folder, tiny_backbone
+
+import polarkit
+from polarkit.errors import UserError
+from polarkit.models import probe
+from polarkit.models.pooling import Pooler, load_body
+from polarkit.tasks import TASKS, custom_task
+from polarkit.training import features
+
+POLAR, ONE, PAIR = TASKS["polar"], custom_task(("a",)), custom_task(("a", "b"))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_features_are_the_stock_models_mean_states_whatever_shares_the_batch(tmp_path, family):
+    body = load_body(tiny_backbone(tmp_path, family, num_hidden_layers=4, initializer_range=0.2))
+    tokens, wanted = random_tokens(1).take(np.random.default_rng(0).permutation(23)), []
+    for ids in np.split(tokens.ids.astype(np.int64), np.cumsum(tokens.lengths)[:-1]):
+        inputs = {"input_ids": torch.from_numpy(ids)[None]}
+        if family == "xlnet":
+            inputs["token_type_ids"] = 2 * (torch.arange(len(ids)) == len(ids) - 1)[None]
+        states = (body.encoder if family in ("bart", "t5") else body)(**inputs, output_hidden_states=True).hidden_states
+        wanted.append(torch.cat([states[2][0].mean(0), states[4][0].mean(0)]).detach())
+    np.testing.assert_allclose(Pooler(body, 1, CPU, None, 200).features(tokens), torch.stack(wanted), atol=1e-4)
+
+
+def sample(seed, rows, width=4):
+    rng = np.random.default_rng(seed)
+    return rng, rng.normal(size=(rows, width)).astype(np.float32), np.full(rows, "eng", object)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_head_is_logistic_regression_on_standardised_features(seed):
+    rng, x, langs = sample(seed, 400)
+    gold = (rng.random(400) < expit(x[:, 0] - x[:, 1] - 1)).astype(np.float32)
+    standard = (x - x.mean(0)) / x.std(0) / 2
+    wanted = LogisticRegression(C=probe.SHARED_VARIANCE).fit(standard, gold).predict_proba(standard)[:, 1]
+    x = x * np.float32([2, 3, 2, 3]) + 7
+    assert probe.fit(x, langs, gold[:, None], ONE, False).score(x, langs)[:, 0] == pytest.approx(wanted, abs=0.01)
+
+
+def test_a_language_gets_its_own_weights_and_borrows_what_it_has_no_labels_for():
+    _, x, langs = sample(0, 2000)
+    langs[1000:], langs[:10] = "spa", "deu"
+    gold = np.c_[x[:, 0] * np.where(langs == "spa", -1, 1) > 0, x[:, 1] > 0].astype(np.float32)
+    model = probe.fit(x, langs, np.where((langs == "spa")[:, None] & [False, True], np.nan, gold), PAIR, True)
+    assert set(model.by_language) == {"und", "eng", "spa"}
+    assert ((model.score(x, langs) >= 0.5) == gold).mean(axis=0).min() > 0.95
+    assert (model.score(x[:10], langs[:10]) == model.score(x[:10], np.full(10, "und"))).all()
+
+
+def test_deciding_moves_a_rare_labels_best_cut_to_a_half():
+    rng, x, langs = sample(0, 20_000)
+    gold = (rng.random((len(x), 2)) < expit(x[:, :2] - 2.5)).astype(np.float32)
+    plain, moved = (probe.fit(x, langs, gold, PAIR, deciding).score(x, langs)[:, 0] for deciding in (False, True))
+    best = max(f1_score(gold[:, 0], plain >= cut) for cut in np.arange(0.05, 0.6, 0.025))
+    assert f1_score(gold[:, 0], moved >= 0.5) > best - 0.01 > f1_score(gold[:, 0], plain >= 0.5)
+    assert plain.mean() == pytest.approx(gold[:, 0].mean(), abs=0.002)
+
+
+def test_a_label_is_the_chance_of_its_parent_times_its_own():
+    rng, x, langs = sample(0, 20_000, 12)
+    given = expit(1.5 * x)
+    drawn = rng.random(x.shape) < given
+    chance = np.c_[given[:, :1], given[:, :1] * given[:, 1:]]
+    model = probe.fit(x, langs, (drawn & drawn[:, :1]).astype(np.float32), POLAR, False)
+    assert abs(model.score(x, langs) - chance).mean(axis=0).max() < 0.02
+
+
+@pytest.mark.parametrize("task", [POLAR, ONE, TASKS["implicitness"]], ids=lambda task: task.name)
+@pytest.mark.parametrize("seed", range(8))
+def test_any_small_or_degenerate_sample_gives_probabilities(task, seed):
+    rng, x, langs = sample(seed, (1, 2, 9, 80)[seed % 4])
+    x[:, : seed // 2 + 1] = 3
+    langs[::2] = "spa"
+    targets = rng.choice([0, 0, 1, 0.3, np.nan][: seed % 5 + 1], (len(x), len(task.labels))).astype(np.float32)
+    prob = probe.fit(x, langs, targets, task, bool(seed % 3)).score(*sample(9, 80)[1:])
+    assert ((prob >= 0) & (prob <= 1)).all()
+    assert task.kind != "exclusive" or prob.sum(axis=1) == pytest.approx(1, abs=1e-5)
+
+
+@pytest.fixture
+def job(tmp_path):
+    backbone = tiny_backbone(tmp_path / "backbone", hidden_size=64)
+    return {"task": "polar", "data": polar_folder(tmp_path / "data"), "model": "probe", "backbone": backbone}
+
+
+@pytest.mark.parametrize("options", [{}, {"folds": 3}, {"refit": True}], ids=" ".join)
+def test_a_run_learns_stands_alone_and_predicts_what_it_stored(job, tmp_path, options):
+    run = trained(tmp_path / "run", **job, **options)
+    assert read(run, "metrics")["test"]["polardetect"]["score"] > 0.9
+    assert [path.parent for path in run.rglob("model.safetensors")] == [run / "backbone"]
+    assert read(run, "run")["flags"]["backbone"] == "backbone" and not (run / "unfinished").exists()
+    shutil.rmtree(job["backbone"])
+    for precision in ({}, {"int8": True}):
+        table = predicted(run, job["data"] / "test", **precision)
+        np.testing.assert_allclose(probabilities(table), probabilities(stored(run)), atol=1e-4)
+    assert polarkit.load(run).predict([]) == [] and len(polarkit.load(run).predict(["", "cuea"])) == 2
+
+
+def test_each_text_is_read_once_for_all_folds_even_across_an_interruption(job, tmp_path, monkeypatch):
+    whole, calls, compute = trained(tmp_path / "whole", **job, folds=3), [], Pooler.features
+
+    def counted(pooler, tokens):
+        calls.append(len(tokens))
+        if len(calls) == 3:
+            raise MemoryError
+        return compute(pooler, tokens)
+
+    monkeypatch.setattr(features, "ROWS_A_FILE", 100)
+    monkeypatch.setattr(Pooler, "features", counted)
+    with pytest.raises(MemoryError):
+        trained(tmp_path / "run", **job, folds=3)
+    with pytest.raises(SystemExit, match="--max_length was 64 and is now 8"):
+        trained(tmp_path / "run", **job, folds=3, max_length=8)
+    run = trained(tmp_path / "run", **job, folds=3)
+    assert calls == [100] * 5 + [62]
+    np.testing.assert_allclose(probabilities(stored(run)), probabilities(stored(whole)), atol=0.01)
+
+
+def test_mistakes_name_the_flag_or_the_file(job, tmp_path):
+    with pytest.raises(SystemExit, match="--backbone is for --model probe"):
+        trained(tmp_path / "run", **job | {"model": None})
+    with pytest.raises(SystemExit, match=r"--backbone .* can't be loaded"):
+        trained(tmp_path / "run", **job | {"backbone": job["data"]})
+    run = trained(tmp_path / "run", **job)
+    (run / "backbone" / "tokenizer.json").unlink()
+    with pytest.raises(UserError, match=r"backbone/tokenizer\.json is missing"):
+        polarkit.load(run)
