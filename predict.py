@@ -49,7 +49,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     source("--text", action="append", help="a text to score; may be repeated")
     source("--input", help="a table, a .txt file of lines, a split's folder, a Hub dataset, or - for standard input")
     flag("--output", type=Path, help=".csv, .tsv, .jsonl or .parquet (default: CSV on standard output)")
-    flag("--language", help="of the rows that name none; ensembles and TF-IDF do better when they know it")
+    flag("--language", help="of the rows that name none; ensembles, probes and TF-IDF do better with it")
     flag("--keep_columns", type=names, default=(), metavar="A,B", help="carry these input columns into the table")
     flag("--submission", action="store_true", help="write the shared task's zip; --output is a .zip or a folder")
     flag("--soft", action="store_true", help="submit probabilities, for DETESTS-Dis's soft tracks")

@@ -45,7 +45,7 @@ class Predictor:
     def predict(self, texts: Iterable[str], languages: str | Sequence[str] | None = None) -> list[dict[str, Any]]:
         """For each text, `prob_<label>` and a 0/1 `<label>` for each label, as in predict.py's table.
 
-        An ensemble and TF-IDF do better when they are told the languages: one code for all texts, or one for each.
+        Ensembles, probes and TF-IDF do better when told the languages: one code for all texts, or one for each.
         """
         posts = posts_from_texts(texts, self.task, languages)
         columns = self.columns(self.score(posts), posts.langs)

@@ -1,7 +1,7 @@
-"""What users saved in format 1 must keep opening and predicting the same. Never make tests/format1 again.
+"""What users saved in a released format must keep opening and predicting the same. Never make tests/format* again.
 
-It holds two runs on examples/sample, which is model-written and model-labelled, their stacked ensemble, and the tables
-that predict.py wrote for posts.csv. The HTML pages are left out. polar-stack is a record alone, with what it gave.
+They hold runs on examples/sample, which is model-written and model-labelled, a stacked ensemble, and the tables that
+predict.py wrote for posts.csv. The HTML pages are left out. Each polar-stack is a record alone, with what it gave.
 """
 
 import shutil
@@ -21,10 +21,11 @@ from polarkit.tasks import TASKS
 FROZEN = Path(__file__).parent / "format1"
 
 
-@pytest.mark.parametrize("name", ["run", "ensemble"])
-def test_it_predicts_what_it_did(tmp_path, name):
-    table = predicted(shutil.copytree(FROZEN, tmp_path / "copy") / name, FROZEN / "posts.csv")
-    pd.testing.assert_frame_equal(table, pd.read_csv(FROZEN / f"{name}.csv"), check_dtype=False, atol=1e-5)
+@pytest.mark.parametrize(("version", "name"), [(1, "run"), (1, "ensemble"), (2, "probe")])
+def test_it_predicts_what_it_did(tmp_path, version, name):
+    folder = shutil.copytree(FROZEN.with_name(f"format{version}"), tmp_path / "copy")
+    table = predicted(folder / name, FROZEN / "posts.csv")
+    pd.testing.assert_frame_equal(table, pd.read_csv(folder / f"{name}.csv"), check_dtype=False, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["run", "forest", "ensemble"])
@@ -42,8 +43,11 @@ def test_it_joins_a_new_ensemble(tmp_path, member):
     assert read_probabilities(tmp_path / "probabilities")["test"].prob == pytest.approx(saved["test"].prob)
 
 
-def test_a_stack_for_polar_combines_as_it_did():
-    saved = Ensemble.read(FROZEN / "polar-stack")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stack_for_polar_combines_as_it_did(tmp_path, version):
+    folder = FROZEN.with_name(f"format{version}") / "polar-stack"
+    saved = Ensemble.read(folder)
+    assert saved.save(tmp_path)["format_version"] == version
     members = [(saved.task.labels, prob) for prob in np.linspace(0.02, 0.98, 72).reshape(12, 3, 2).T]
     combined = saved.combine(members, np.array(["eng", "spa", "und"]))
-    assert combined == pytest.approx(pd.read_csv(FROZEN / "polar-stack/combined.csv").to_numpy(), abs=1e-6)
+    assert combined == pytest.approx(pd.read_csv(folder / "combined.csv").to_numpy(), abs=1e-6)
