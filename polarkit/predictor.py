@@ -127,6 +127,7 @@ class Predictor:
         key = self._add_encoder(run, backbone)
         # The heads were fitted on states that integers would blur.
         precision = None if self.precision == "int8" else self.precision
+        precision = precision or ("fp32" if run.flags["precision"] == "fp32" else None)
         pooler = Pooler(load_body(backbone), self.encoders[key].pad_id, processes.join().device, precision, self.budget)
 
         def score(posts: Posts, encoded: Encoded) -> np.ndarray:

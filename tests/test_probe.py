@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import transformers
 from running import predicted, probabilities, read, stored, trained
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
@@ -14,7 +15,7 @@ from tiny import FAMILIES, polar_folder, tiny_backbone
 
 import polarkit
 from polarkit.errors import UserError
-from polarkit.models import probe
+from polarkit.models import pooling, probe
 from polarkit.models.pooling import Pooler, load_body
 from polarkit.tasks import TASKS, custom_task
 from polarkit.training import features
@@ -33,6 +34,16 @@ def test_features_are_the_stock_models_mean_states_whatever_shares_the_batch(tmp
         states = (body.encoder if family in ("bart", "t5") else body)(**inputs, output_hidden_states=True).hidden_states
         wanted.append(torch.cat([states[2][0].mean(0), states[4][0].mean(0)]).detach())
     np.testing.assert_allclose(Pooler(body, 1, CPU, None, 200).features(tokens), torch.stack(wanted), atol=1e-4)
+
+
+def test_a_t5_without_its_decoder_is_read_and_a_model_that_merges_tokens_is_refused(tmp_path):
+    whole = tiny_backbone(tmp_path / "whole", "t5")
+    transformers.T5EncoderModel.from_pretrained(whole).save_pretrained(tmp_path / "half")
+    both = [Pooler(load_body(tmp_path / name), 1, CPU, None, 200) for name in ("whole", "half")]
+    np.testing.assert_allclose(*(pooler.features(random_tokens(0)) for pooler in both), atol=1e-6)
+    config = transformers.FunnelConfig(vocab_size=100, block_sizes=[1, 1, 1], d_model=8, n_head=1, d_head=8, d_inner=8)
+    with pytest.raises(UserError, match="no state for each token"):
+        Pooler(transformers.FunnelModel(config), 1, CPU, None, 200).features(random_tokens(0))
 
 
 def sample(seed, rows, width=4):
@@ -69,12 +80,16 @@ def test_deciding_moves_a_rare_labels_best_cut_to_a_half():
     assert plain.mean() == pytest.approx(gold[:, 0].mean(), abs=0.002)
 
 
-def test_a_label_is_the_chance_of_its_parent_times_its_own():
+@pytest.mark.parametrize("blank_parent", [False, True])
+def test_a_label_is_the_chance_of_its_parent_times_its_own(blank_parent):
     rng, x, langs = sample(0, 20_000, 12)
     given = expit(1.5 * x)
     drawn = rng.random(x.shape) < given
     chance = np.c_[given[:, :1], given[:, :1] * given[:, 1:]]
-    model = probe.fit(x, langs, (drawn & drawn[:, :1]).astype(np.float32), POLAR, False)
+    gold = (drawn & drawn[:, :1]).astype(np.float32)
+    if blank_parent:
+        langs[::2], gold[::2, 0] = "spa", np.nan
+    model = probe.fit(x, langs, gold, POLAR, False)
     assert abs(model.score(x, langs) - chance).mean(axis=0).max() < 0.02
 
 
@@ -107,6 +122,16 @@ def test_a_run_learns_stands_alone_and_predicts_what_it_stored(job, tmp_path, op
         table = predicted(run, job["data"] / "test", **precision)
         np.testing.assert_allclose(probabilities(table), probabilities(stored(run)), atol=1e-4)
     assert polarkit.load(run).predict([]) == [] and len(polarkit.load(run).predict(["", "cuea"])) == 2
+
+
+@pytest.mark.parametrize("fp32", [None, True])
+def test_prediction_takes_the_precision_of_training(job, tmp_path, monkeypatch, fp32):
+    monkeypatch.setattr(pooling, "fastest_on_cpu", lambda *_: "bf16")
+    run = trained(tmp_path / "run", **job, fp32=fp32)
+    default, exact, rounded = (
+        probabilities(predicted(run, job["data"] / "test", **flag)) for flag in ({}, {"fp32": True}, {"bf16": True})
+    )
+    assert (default == (exact if fp32 else rounded)).all() and (exact != rounded).any()
 
 
 def test_each_text_is_read_once_for_all_folds_even_across_an_interruption(job, tmp_path, monkeypatch):

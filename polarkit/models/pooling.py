@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import transformers
 
+from polarkit.errors import UserError
 from polarkit.models.devices import fastest_on_cpu, memory_advice
 from polarkit.models.network import Network, packed_layer
 from polarkit.models.scoring import text_outputs
@@ -22,10 +23,15 @@ class MeanStates(Network):
     """The middle layer still holds a text's wording and tone, which a sentence encoder's last layer drops."""
 
     def _padded(self, batch: dict[str, Any], asked: torch.Tensor | None) -> tuple[torch.Tensor, Any]:
-        body = self.model.get_encoder() if self.model.config.is_encoder_decoder else self.model
+        config, mask = self.model.config, batch["attention_mask"].bool()
+        # A T5 that was saved without its decoder denies having one, yet is loaded with one.
+        has_decoder = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+        body = self.model.get_encoder() if has_decoder else self.model
         states = body(**batch, output_hidden_states=True).hidden_states
-        mask = batch["attention_mask"].bool()
-        return _means([states[(len(states) - 1) // 2][mask], states[-1][mask]], mask.sum(1)), None
+        layers = [states[(len(states) - 1) // 2], states[-1]]
+        if any(layer.shape[:2] != mask.shape for layer in layers):
+            raise UserError(f"A {config.model_type} model has no state for each token. Choose another --backbone.")
+        return _means([layer[mask] for layer in layers], mask.sum(1)), None
 
     def _packed(self, batch: dict[str, Any], asked: torch.Tensor | None) -> tuple[torch.Tensor, Any]:
         middle, layout = self._embed(batch)
@@ -39,7 +45,9 @@ class MeanStates(Network):
 
 
 def _means(layers: list[torch.Tensor], lengths: torch.Tensor) -> torch.Tensor:
-    return torch.segment_reduce(torch.cat(layers, dim=1).float(), "mean", lengths=lengths)
+    states = torch.cat(layers, dim=1).float()
+    owners = torch.repeat_interleave(lengths, output_size=len(states))
+    return states.new_zeros(len(lengths), states.shape[1]).index_add_(0, owners, states) / lengths[:, None]
 
 
 class Pooler:

@@ -77,7 +77,8 @@ def _sides(task: Task, targets: np.ndarray) -> np.ndarray:
     whole = np.ones_like(targets)
     if task.parent:
         parent = task.labels.index(task.parent)
-        whole = np.maximum(np.nan_to_num(targets[:, parent, None], nan=1), targets)
+        # Where the parent is unknown or contradicted, any other label shows that it holds.
+        whole *= np.nan_to_num(targets).max(axis=1, keepdims=True)
         whole[:, parent] = 1
     return np.nan_to_num(np.stack([targets, whole - targets])).astype(np.float32)
 
