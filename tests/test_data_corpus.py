@@ -373,3 +373,10 @@ def test_real_polar(shared_data):
     corpus = load(shared_data / "polar", "--task", "polarmanifest", "--max_eval_samples", 22)
     assert len(corpus.train) == 73_681 - 11_962 and len(set(corpus.validation.langs)) == 22
     assert corpus.credit == POLAR_CREDIT
+
+
+def test_a_folder_that_is_opened_twice_is_remarked_on_once(tmp_path, caplog):
+    for split in ("train", "test"):
+        (tmp_path / f"{split}.csv").write_text(f"text\n{split}\n")
+    assert [read_posts(str(tmp_path), None, Columns()).texts[0] for _ in range(2)] == ["test"] * 2
+    assert caplog.text.count("Reading test") == 1

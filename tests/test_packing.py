@@ -54,6 +54,16 @@ def test_a_text_scores_the_same_whatever_shares_its_batch(tmp_path, family):
     np.testing.assert_allclose(score_tokens(backend, custom_task(("a", "b", "c")), tokens), wanted, atol=1e-5)
 
 
+@pytest.mark.parametrize("family", PACKABLE)
+@pytest.mark.parametrize(("activation", "precision"), [("gelu", "fp32"), ("relu", "fp32"), ("gelu", "bf16")])
+def test_a_wide_model_scores_the_same_once_its_matrices_are_arranged(tmp_path, family, activation, precision):
+    shape = {"hidden_size": cpu.ONEDNN_WIDTH, "hidden_act": activation, "initializer_range": 0.1}
+    model, tokens = load_model(tiny_backbone(tmp_path, family, **shape), num_labels=3).eval(), random_tokens(1)
+    wanted = one_by_one(model, tokens).sigmoid().detach()
+    prob = score_tokens(TorchBackend.finished(model, 1, CPU, precision, 200), custom_task(("a", "b", "c")), tokens)
+    np.testing.assert_allclose(prob, wanted, atol=1e-5 if precision == "fp32" else 0.02)
+
+
 def test_attention_with_dropout_on_a_cpu_is_still_attention(tmp_path):
     model = load_model(tiny_backbone(tmp_path, "bert", 1e-9, initializer_range=0.2), num_labels=3)
     tokens = random_tokens(2)

@@ -1,5 +1,6 @@
 """Which files of a source hold which split."""
 
+import functools
 import logging
 import re
 from collections import defaultdict
@@ -128,5 +129,11 @@ def files_to_score(path: Path, columns: Columns) -> list[Path]:
     if "test" not in splits or "train" not in splits:
         found = listing(files[0].relative_to(path).as_posix() for files in splits.values())
         raise UserError(f"{path} holds files of different splits ({found}). Give the file or folder of one.")
-    log.warning("note: %s holds several splits. Reading test.", path)
+    _note_reading_test(path)
     return splits["test"]
+
+
+@functools.cache
+def _note_reading_test(path: Path) -> None:
+    """Once, though a folder may be opened first for its header and then for its rows."""
+    log.warning("note: %s holds several splits. Reading test.", path)

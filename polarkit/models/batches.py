@@ -12,6 +12,8 @@ ROBERTA_FAMILY = ("roberta", "xlm-roberta", "camembert")
 PACKABLE = ("bert", *ROBERTA_FAMILY)
 # On a CPU, padding costs more than another batch does, so texts padded together are at least this alike in length.
 LIKENESS = 0.7
+# A CPU's attention takes half the time on rows that fill its vectors, which outweighs the padding.
+VECTOR = 16
 
 
 def is_packable(config: Any) -> bool:
@@ -92,8 +94,9 @@ class Batcher:
     def _groups(self, tokens: Tokens) -> dict[str, Any]:
         """Texts of like length, padded together for attention alone, and the indices that lead there and back."""
         masks, slots = [], []
-        for rows in cut_by_length(np.arange(len(tokens)), tokens.lengths, self.budget, LIKENESS):
-            offsets = np.arange(tokens.lengths[rows[0]])
+        widths = tokens.lengths + -tokens.lengths % VECTOR
+        for rows in cut_by_length(np.arange(len(tokens)), widths, self.budget, LIKENESS):
+            offsets = np.arange(widths[rows[0]])
             masks.append(offsets < tokens.lengths[rows, None])
             slots.append((tokens.starts[rows, None] + offsets * masks[-1]).ravel())
         return {"masks": masks, "spread": np.concatenate(slots), "collect": np.flatnonzero(np.concatenate(masks, None))}

@@ -1,7 +1,11 @@
-"""Faster equivalents of two stock modules on a CPU. They hold the same weights, so saved models stay stock."""
+"""Faster equivalents of stock modules on a CPU."""
+
+from typing import Any
 
 import torch
 from torch import nn
+
+from polarkit.models.devices import has_bf16
 
 # oneDNN builds a kernel for each size of batch, which a narrower product does not repay.
 ONEDNN_WIDTH = 128
@@ -16,6 +20,22 @@ class OneDnnLinear(nn.Linear):
         return torch.ops.mkldnn._linear_pointwise(inputs, self.weight, self.bias, "none", [], "")
 
 
+class ArrangedLinear(nn.Module):
+    """For scoring alone: it can apply the GELU too, and holds a bf16 matrix in oneDNN's own layout."""
+
+    def __init__(self, linear: nn.Linear, rows: int, gelu: bool = False) -> None:
+        super().__init__()
+        self.matrix = linear.weight.detach()
+        # An fp32 matrix is mapped from its file, and a copy would double the memory in use.
+        if self.matrix.dtype == torch.bfloat16:
+            self.matrix = torch.ops.mkldnn._reorder_linear_weight(self.matrix, rows)
+        self.bias = linear.bias
+        self.then: tuple[str, list, str] = ("gelu", [], "none") if gelu else ("none", [], "")
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return torch.ops.mkldnn._linear_pointwise(inputs, self.matrix, self.bias, *self.then)
+
+
 class ThriftyDropout(nn.Dropout):
     """Spends 16 random bits on an element. Stock dropout spends 64, on one thread, and rivals the products in cost."""
 
@@ -28,10 +48,28 @@ class ThriftyDropout(nn.Dropout):
         return (inputs * kept).mul_(1 / (1 - self.p))
 
 
+def _has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
 def speed_up(model: nn.Module) -> None:
-    onednn = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    """The new modules hold the same weights, so the model can still be trained, and saved as a stock one."""
     for module in model.modules():
         if type(module) is nn.Dropout:
             module.__class__ = ThriftyDropout
-        elif type(module) is nn.Linear and onednn and module.in_features >= ONEDNN_WIDTH:
+        elif type(module) is nn.Linear and _has_onednn() and module.in_features >= ONEDNN_WIDTH:
             module.__class__ = OneDnnLinear
+
+
+def arrange(model: Any, rows: int) -> None:
+    """Leave a packable model good only for scoring, in batches of about this many tokens."""
+    suits = model.dtype == torch.float32 or (model.dtype == torch.bfloat16 and has_bf16(model.device))
+    if not (suits and _has_onednn() and model.config.hidden_size >= ONEDNN_WIDTH):
+        return
+    gelu = model.config.hidden_act == "gelu"
+    for layer in model.base_model.encoder.layer:
+        for name, module in list(layer.named_modules()):
+            if isinstance(module, nn.Linear):
+                layer.set_submodule(name, ArrangedLinear(module, rows, gelu and module is layer.intermediate.dense))
+        if gelu:
+            layer.intermediate.intermediate_act_fn = nn.Identity()

@@ -57,9 +57,11 @@ class TorchBackend:
             elif has_bf16(device):
                 autocast = torch.bfloat16
         model = model.to(device).to(dtype).requires_grad_(False)
+        budget = budget or (GPU_BUDGET if device.type == "cuda" else CPU_BUDGET)
         if device.type == "cpu":
             cpu.speed_up(model)
-        budget = budget or (GPU_BUDGET if device.type == "cuda" else CPU_BUDGET)
+            if is_packable(model.config):
+                cpu.arrange(model, budget)
         batcher = choose_batcher(model.config, pad_id, device, dtype, budget, fast=True, training=False)
         return cls(network(model), batcher, autocast)
 
