@@ -50,6 +50,8 @@ class Case:
     long: bool = False
     lora: bool = False
     deberta: bool = False
+    # A linear head on the frozen model.
+    probe: bool = False
 
 
 CASES = {
@@ -60,6 +62,7 @@ CASES = {
     "deberta": Case(32, deberta=True),
     "predict": Case(None),
     "predict-long": Case(None, long=True),
+    "probe": Case(None, probe=True),
 }
 
 
@@ -88,7 +91,9 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     flag("--random_weights", action="store_true", help="need only the model's config and tokenizer")
     flag("--cases", nargs="+", choices=CASES, default=list(CASES))
     flag("--steps", type=COUNT, help="of training (default: 75 on a GPU, 24 on a CPU)")
-    flag("--rows", type=COUNT, help="to predict (default: a million on a GPU, 8,000 on a CPU); peers get fewer")
+    flag(
+        "--rows", type=COUNT, help="to predict or probe (default: a million on a GPU, 8,000 on a CPU); peers get fewer"
+    )
     flag("--compile_peer", action="store_true", help="also try Trainer's torch_compile, which takes minutes to start")
     flag("--skip", metavar="REGEX", help="leave out the rows whose 'case | contender' matches this")
     return parser.parse_args(argv)
@@ -195,6 +200,36 @@ def pipeline(work: Work, batch: int = 1, by_length: bool = False, dtype: str = "
     return len(texts) / seconds, ready - start - seconds / 8
 
 
+def our_probe(work: Work) -> tuple[float, float]:
+    start, files = time.perf_counter(), ("--data", work.data / "input" / "many.csv", "--output_dir", work.data / "head")
+    model = ("--model", "probe", "--backbone", work.model, "--overwrite_output_dir")
+    script("train.py", *files, "--labels", ",".join(LABELS), *model)
+    return work.rows / (time.perf_counter() - start), 0
+
+
+def embed_and_fit(work: Work, dtype: str = "float32") -> tuple[float, float]:
+    """The usual way: mean states from batches of like length, then scikit-learn."""
+    import torch
+    import transformers
+    from sklearn.linear_model import LogisticRegression
+
+    start, batch = time.perf_counter(), 256 if work.gpu else 32
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
+    model = transformers.AutoModel.from_pretrained(work.model, dtype=dtype).to("cuda" if work.gpu else "cpu")
+    texts = work.texts[: work.rows]
+    rows, means = sorted(tokenizer(texts, truncation=True, max_length=MAX_LENGTH)["input_ids"], key=len), []
+    with torch.inference_mode():
+        for first in range(0, len(rows), batch):
+            inputs = tokenizer.pad({"input_ids": rows[first : first + batch]}, return_tensors="pt").to(model.device)
+            mask = inputs["attention_mask"][..., None]
+            means.append((model(**inputs).last_hidden_state * mask).sum(1) / mask.sum(1))
+    features = torch.cat(means).float().cpu().numpy()
+    for gold in np.random.default_rng(0).integers(2, size=(len(LABELS), len(rows))):
+        LogisticRegression().fit(features, gold)
+    return work.rows / (time.perf_counter() - start), 0
+
+
 def now(gpu: bool) -> float:
     import torch
 
@@ -206,6 +241,11 @@ def now(gpu: bool) -> float:
 def contenders(case: Case, gpu: bool, bf16: bool, compile_peer: bool) -> dict[str, Callable[[Work], Any]]:
     """The peer on its usual settings comes first. Ratios are to the first that is run."""
     found: dict[str, Callable[[Work], Any]] = {}
+    if case.probe:
+        found = {} if gpu else {"embed, scikit-learn": embed_and_fit}
+        if bf16:
+            found["embed in bf16, scikit-learn"] = partial(embed_and_fit, dtype="bfloat16")
+        return {**found, "train.py": our_probe}
     if case.batch:
         found = {"Trainer": trainer, "Trainer, grouped by length": partial(trainer, tuned=True)}
         if bf16 and not gpu:
@@ -242,7 +282,7 @@ def measured(contender: Callable[[Work], tuple[float, float]], work: Work) -> tu
     return rate, besides, peak / 2**30
 
 
-def probe() -> tuple[str, bool, bool, float]:
+def measure_device() -> tuple[str, bool, bool, float]:
     """The device, whether it is a GPU, whether it has bf16, and its best matrix product's operations a second."""
     import torch
 
@@ -299,8 +339,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     posts = np.random.default_rng(0).permutation(read_posts(args.data, None, Columns()).texts).tolist()
     start = time.perf_counter()
-    device, gpu, bf16, limit = apart(probe)
-    print(f"{device}, {limit / 1e12:.3g} TFLOP/s. Imports and this probe took {time.perf_counter() - start:.0f} s.\n")
+    device, gpu, bf16, limit = apart(measure_device)
+    print(f"{device}, {limit / 1e12:.3g} TFLOP/s. Imports and this measure took {time.perf_counter() - start:.0f} s.\n")
     print(
         "| Case | Contender | Rows a second | Ratio | Share of limit | Peak GiB | Other seconds |\n|---|---|"
         + "--:|" * 5
@@ -318,8 +358,13 @@ def main(argv: Sequence[str] | None = None) -> None:
                 sizes[model, data] = apart(make_model, args, model, case.deberta, texts)
             mean_tokens, weights = sizes[model, data]
             rows = max(1, (args.rows or (1_000_000 if gpu else 8000)) // (16 if case.long else 1))
+            if case.probe:
+                # Every row's features are held at once.
+                rows = min(rows, len(texts))
             work = Work(case, model, data, texts, mean_tokens, gpu, args.steps or (75 if gpu else 24), rows)
-            if not case.batch:
+            if case.probe:
+                write_rows(data / "input" / "many.csv", texts[:rows], labelled=True)
+            elif not case.batch:
                 write_rows(data / "input" / "one.csv", texts[:1])
                 write_rows(data / "input" / "many.csv", [texts[row % len(texts)] for row in range(rows)])
                 # Any run will do, and a few steps on eight rows make one.
