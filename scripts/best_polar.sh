@@ -11,7 +11,8 @@
 #   --folds K           default: 5, or 2 with --small
 #   --languages LIST    default: all, or eng,spa with --small
 #   --unlabelled FILE   more texts for the student to learn from
-#   --hub USER/NAME     push the student there, privately, and the rest to USER/NAME-ensemble, -tfidf, -probe and -encoder-N
+#   --hub USER/NAME     push the student there, and the rest to USER/NAME-ensemble, -tfidf, -probe and -encoder-N,
+#                       all privately
 #   --small             a trial for a CPU: MiniLM, 200 rows, one epoch
 #   -- FLAG...          more flags for every train.py step
 # Finished steps are skipped. PYTHON and LAUNCH choose the interpreter and the launcher.
