@@ -5,6 +5,9 @@ import numpy as np
 from polarkit.metrics import Counts
 from polarkit.tasks import Task
 
+# The cuts that may be moved to 0.5. One nearer to 0 or 1 would give a few rows all the say, or flag posts at random.
+CUT_RANGE = (0.03, 0.97)
+
 
 def counts_by_cut(
     scores: np.ndarray, positives: np.ndarray, cuts: np.ndarray | None = None

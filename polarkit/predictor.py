@@ -148,7 +148,7 @@ class Predictor:
         return key
 
     def _load_network(self, run: Run, folder: Path) -> Scorer:
-        from polarkit.models.devices import memory_advice
+        from polarkit.models.devices import SCORING_REMEDY, memory_advice
         from polarkit.models.transformer import TorchBackend, load_model
 
         key = self._add_encoder(run, folder)
@@ -164,7 +164,7 @@ class Predictor:
             backend = TorchBackend.finished(load_model(folder), pad_id, processes.join().device, precision, self.budget)
 
         def score(posts: Posts, encoded: Encoded) -> np.ndarray:
-            with memory_advice("Lower --max_tokens_per_batch (try 2048)."):
+            with memory_advice(SCORING_REMEDY):
                 return _finite(score_tokens(backend, run.task, encoded[key]), folder)
 
         return score

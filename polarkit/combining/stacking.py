@@ -1,6 +1,6 @@
 """Second-level models over the members' probabilities: logistic regression and a random forest."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -23,12 +23,11 @@ LEAST_REST = 0.02
 TREES, TREE_ROWS, LEAF_ROWS, LEAVES = 40, 2000, 15, 24
 
 
-def _features(prob: np.ndarray) -> Iterator[np.ndarray]:
-    """For each label: 1, each member's logit, and the members' mean probability of every label, as (features, rows)."""
+def _features(prob: np.ndarray) -> Callable[[int], np.ndarray]:
+    """From a label's column to (features, rows): 1, each member's logit, and the members' mean of every label."""
     logits = np.ascontiguousarray(logit(filled(prob)).transpose(2, 0, 1))
     related = [np.nan_to_num(average(prob)).T.copy()] if len(logits) <= MAX_RELATED_LABELS else []
-    for own in logits:
-        yield np.vstack([np.ones(len(own.T)), own, *related])
+    return lambda column: np.vstack([np.ones(prob.shape[1]), logits[column], *related])
 
 
 def _given(prob: np.ndarray, parent: int) -> np.ndarray:
@@ -54,8 +53,9 @@ def _fit_stacker(members: int, features: np.ndarray, targets: np.ndarray, langua
 def fit_stackers(task: Task, rows: Rows, calibrated: bool) -> dict[str, Logistic]:
     # The ratio of two raw probabilities mostly reflects the weights of a member's loss.
     members, stackers = len(rows.prob), _fit_given_parent(task, rows) if calibrated else {}
-    for label, features, targets in zip(task.labels, _features(rows.prob), rows.targets.T, strict=True):
-        if label not in stackers and (stacker := _fit_stacker(members, features, targets, rows.languages)):
+    features = _features(rows.prob)
+    for column, (label, targets) in enumerate(zip(task.labels, rows.targets.T, strict=True)):
+        if label not in stackers and (stacker := _fit_stacker(members, features(column), targets, rows.languages)):
             stackers[label] = stacker
     return stackers
 
@@ -69,29 +69,31 @@ def _fit_given_parent(task: Task, rows: Rows) -> dict[str, Logistic]:
     if (truth % 1 > 0).any() or np.isnan(rows.prob[:, :, parent]).all(axis=0).any():
         return {}
     within, stackers = rows.take(np.flatnonzero(truth == 1)), {}
-    for column, features in enumerate(_features(_given(within.prob, parent))):
+    features = _features(_given(within.prob, parent))
+    for column, label in enumerate(task.labels):
         # Data in which a label holds without its parent does not fit this model.
         if column != parent and not (rows.targets[:, column] > truth).any():
-            stacker = _fit_stacker(len(rows.prob), features, within.targets[:, column], within.languages)
+            stacker = _fit_stacker(len(rows.prob), features(column), within.targets[:, column], within.languages)
             if stacker:
-                stackers[task.labels[column]] = {**stacker, "given_parent": True}
+                stackers[label] = {**stacker, "given_parent": True}
     return stackers
 
 
 def stack(task: Task, stackers: dict[str, Logistic], prob: np.ndarray, languages: Languages) -> np.ndarray:
     """A label without a stacker gets the members' mean."""
-    stacked = average(prob)
+    stacked, features = average(prob), _features(prob)
     children = {label for label, stacker in stackers.items() if stacker.get("given_parent")}
-    for column, (label, features) in enumerate(zip(task.labels, _features(prob), strict=True)):
+    for column, label in enumerate(task.labels):
         if label in stackers and label not in children:
-            stacked[:, column] = apply_logistic(stackers[label], features, languages)
+            stacked[:, column] = apply_logistic(stackers[label], features(column), languages)
     if task.parent and children:
         parent = task.labels.index(task.parent)
         # Where no member speaks of the parent, the mean stays.
         spoken = ~np.isnan(stacked[:, parent])
-        for column, (label, features) in enumerate(zip(task.labels, _features(_given(prob, parent)), strict=True)):
+        features = _features(_given(prob, parent))
+        for column, label in enumerate(task.labels):
             if label in children:
-                joint = stacked[:, parent] * apply_logistic(stackers[label], features, languages)
+                joint = stacked[:, parent] * apply_logistic(stackers[label], features(column), languages)
                 stacked[spoken, column] = joint[spoken]
     return stacked
 

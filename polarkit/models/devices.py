@@ -11,6 +11,7 @@ import torch
 from polarkit.errors import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+SCORING_REMEDY = "Lower --max_tokens_per_batch (try 2048)."
 
 
 def has_bf16(device: torch.device) -> bool:

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from polarkit.errors import UserError
-from polarkit.models.devices import fastest_on_cpu, memory_advice
+from polarkit.models.devices import SCORING_REMEDY, fastest_on_cpu, memory_advice
 from polarkit.models.network import Network, packed_layer
 from polarkit.models.scoring import text_outputs
 from polarkit.models.tokens import Tokens
@@ -58,5 +58,5 @@ class Pooler:
         self.backend = TorchBackend.finished(body, pad_id, device, precision, budget, MeanStates)
 
     def features(self, tokens: Tokens) -> np.ndarray:
-        with memory_advice("Lower --max_tokens_per_batch (try 2048)."):
+        with memory_advice(SCORING_REMEDY):
             return text_outputs(self.backend, tokens)

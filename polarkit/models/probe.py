@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from scipy.special import expit, log_expit, logit
 
-from polarkit.cuts import expected_best
+from polarkit.cuts import CUT_RANGE, expected_best
 from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.metrics import language_rows
 from polarkit.models.arrays import Arrays, load_arrays, save_arrays
@@ -20,8 +20,6 @@ BACKBONE_FOLDER = "backbone"
 SHARED_VARIANCE, LANGUAGE_VARIANCE = 1.5, 3.0
 # A language with fewer rows than this keeps the shared weights.
 MIN_ROWS = 30
-# A label that is hardly ever predicted has its best cut near 0, which would flag posts at random.
-CUT_RANGE = (0.03, 0.97)
 
 
 @dataclass(frozen=True)

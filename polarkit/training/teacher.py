@@ -10,14 +10,12 @@ from polarkit.combining.rows import Languages
 from polarkit.combining.rules import Method, Settings, fit_rules
 from polarkit.combining.selection import fitting_rows
 from polarkit.combining.thresholds import threshold_matrix
+from polarkit.cuts import CUT_RANGE
 from polarkit.data.posts import Posts
 from polarkit.errors import UserError
 from polarkit.predictor import Predictor
 from polarkit.probabilities import in_label_order
 from polarkit.tasks import Task
-
-# A threshold near 0 or 1 would give a few rows all the say.
-THRESHOLD_RANGE = (0.03, 0.97)
 
 
 class Teacher:
@@ -44,7 +42,7 @@ class Teacher:
         if not self.calibrated:
             prob = self.rule.combine(prob[None], languages)
         targets = np.where(np.isnan(gold), prob, np.where(np.isnan(prob), gold, share * prob + (1 - share) * gold))
-        cuts = threshold_matrix(self.task, self.rule.thresholds, languages).clip(*THRESHOLD_RANGE)
+        cuts = threshold_matrix(self.task, self.rule.thresholds, languages).clip(*CUT_RANGE)
         return targets, (1 - cuts) / cuts
 
     def _probabilities(self, posts: Posts) -> np.ndarray:
