@@ -12,29 +12,31 @@ from typing import Any
 
 from polarkit.arguments import number
 from polarkit.combining.alignment import align
-from polarkit.combining.ensembles import ENSEMBLE_RECORD, Ensemble
+from polarkit.combining.ensembles import Ensemble
 from polarkit.combining.members import Member, common_task, load_members, pin
 from polarkit.combining.notes import caveats
 from polarkit.combining.rules import Method, Settings
 from polarkit.combining.screening import screen
-from polarkit.combining.selection import METHODS, Outcome, fit_ensemble
+from polarkit.combining.selection import Outcome, fit_ensemble
 from polarkit.combining.thresholds import Floors
 from polarkit.data.flags import Columns, add_column_flags
 from polarkit.data.layouts import locate, split_files, subtask_folders
 from polarkit.data.posts import Posts, concatenate
 from polarkit.data.sources import Reader, file_tables, label_names
 from polarkit.errors import UserError, without_traceback
-from polarkit.folders import OutputFolder, read_json, write_json
-from polarkit.metrics import score_split, score_splits
-from polarkit.probabilities import Probabilities, write_probabilities
+from polarkit.folders import write_json
+from polarkit.intervals import estimate_splits
+from polarkit.metrics import score_split
+from polarkit.outputs import ERRORS_PAGE, OutputFolder
+from polarkit.probabilities import Probabilities, joined, write_probabilities
 from polarkit.publishing import add_hub_flags, check_push, push
+from polarkit.records import ENSEMBLE_RECORD, METHODS, read_record
 from polarkit.reports.cards import write_ensemble_card
 from polarkit.reports.mistakes import write_mistakes
 from polarkit.reports.page import write_report
 from polarkit.reports.terminal import comparison_table
 from polarkit.tasks import TASKS, Task
 
-ERRORS_PAGE = "errors.html"
 FITTING_FLAGS = ("task", "method", "weights", "thresholds", "min_precision", "min_recall", "trust_all_labels")
 
 
@@ -98,7 +100,8 @@ def check_flags(args: argparse.Namespace) -> None:
 def recorded_flags(args: argparse.Namespace) -> dict[str, Any]:
     """What decides the result. The record is shared, so a local path is cut to its last name."""
     members = [Path(ref).resolve().name if Path(ref).exists() else ref for ref in args.members]
-    return {"members": members, **{name: getattr(args, name) for name in FITTING_FLAGS}}
+    stated = {name: value for name in ("data_credit", "license") if (value := getattr(args, name))}
+    return {"members": members, **{name: getattr(args, name) for name in FITTING_FLAGS}, **stated}
 
 
 def fit(args: argparse.Namespace) -> tuple[list[Member], Outcome]:
@@ -145,25 +148,37 @@ def rows_with_text(
     )
 
 
-def save(args: argparse.Namespace, out: OutputFolder, members: list[Member], outcome: Outcome) -> None:
+def write_draft(args: argparse.Namespace, out: OutputFolder, members: list[Member], outcome: Outcome) -> None:
     task = outcome.rule.task
+    if args.data:
+        write_mistakes(out.draft / ERRORS_PAGE, task, *rows_with_text(args, task, outcome.splits))
     pins = [{"name": member.name, "labels": member.labels, **pin(member, out.path)} for member in members]
-    credits = dict.fromkeys(member.credit for member in members if member.credit)
-    metrics = score_splits(task, outcome.splits)
-    try:
-        out.discard()
-        write_probabilities(out.draft / "probabilities", outcome.splits)
-        record = Ensemble(outcome.rule, pins).save(out.draft)
-        record |= {"flags": recorded_flags(args), "credit": " ".join(credits) or None, "notes": outcome.notes}
-        write_json(out.draft / "metrics.json", metrics)
-        title = f"Ensemble: {out.path.resolve().name}"
-        write_report(out.draft / "report.html", task, title, outcome.splits, outcome.candidates, outcome.notes)
-        write_ensemble_card(out.draft, task, record, metrics)
-        out.seal(record)
-    except BaseException:
-        out.discard()
-        raise
-    out.publish()
+    credits = dict.fromkeys(member.terms.credit for member in members if member.terms.credit)
+    licences = dict.fromkeys(member.terms.license for member in members if member.terms.license)
+    metrics = estimate_splits(task, outcome.splits)
+    write_probabilities(out.draft / "probabilities", outcome.splits)
+    record = Ensemble(outcome.rule, pins).save(out.draft) | {
+        "flags": recorded_flags(args),
+        "credit": args.data_credit or " ".join(credits) or None,
+        "license": args.license or " and ".join(licences) or None,
+        "notes": outcome.notes,
+    }
+    write_json(out.draft / "metrics.json", metrics)
+    title = f"Ensemble: {out.path.resolve().name}"
+    write_report(out.draft / "report.html", task, title, outcome.splits, metrics, outcome.candidates, outcome.notes)
+    write_ensemble_card(out.draft, task, record, metrics)
+    out.seal(record)
+
+
+def comparisons(outcome: Outcome) -> dict[str, dict[str, Probabilities]]:
+    """Every candidate on the rows that the fit and the choice were made on, and on test."""
+    compared = {**outcome.candidates, "this ensemble": outcome.splits}
+    fitted = [split for split in ("train", "validation") if split in outcome.splits]
+    title = f"{' and '.join(fitted)}, cross-fitted, on which the ensemble was fitted and chosen"
+    shown = {title: {name: joined([own[split] for split in fitted]) for name, own in compared.items()}}
+    if "test" in outcome.splits:
+        shown["test"] = {name: own["test"] for name, own in compared.items()}
+    return shown
 
 
 @without_traceback
@@ -172,7 +187,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     check_flags(args)
     out = OutputFolder(args.output_dir, ENSEMBLE_RECORD)
     if args.push_to_hub and out.record.exists() and not args.overwrite_output_dir:
-        if read_json(out.record).get("flags") != recorded_flags(args):
+        if read_record(out.record)["flags"] != recorded_flags(args):
             raise UserError(
                 f"{out.path} holds an ensemble with other members or settings. Repeat its command to push it, "
                 "or pass --overwrite_output_dir to replace it."
@@ -183,18 +198,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     out.check_free(args.overwrite_output_dir)
     check_push(args, out.path)
 
-    members, outcome = fit(args)
-    mistakes = rows_with_text(args, outcome.rule.task, outcome.splits) if args.data else None
-    save(args, out, members, outcome)
-    # This page holds text, so it is written after the record, whose list of files is all that a push uploads.
-    if mistakes:
-        write_mistakes(out.path / ERRORS_PAGE, outcome.rule.task, *mistakes)
-    else:
-        (out.path / ERRORS_PAGE).unlink(missing_ok=True)
-
-    compared = {**outcome.candidates, "this ensemble": outcome.splits}
-    shown = {name: {split: own[split] for split in own if split != "train"} for name, own in compared.items()}
-    print(comparison_table(outcome.rule.task, shown), "", *outcome.notes, sep="\n")
+    # A fit takes seconds, so an interrupted one is made again, not continued.
+    with out.claimed(recorded_flags(args), args.overwrite_output_dir, resume=False):
+        members, outcome = fit(args)
+        write_draft(args, out, members, outcome)
+        out.publish()
+    print(comparison_table(outcome.rule.task, comparisons(outcome)), "", *outcome.notes, sep="\n")
     print(f"Saved {out.path}. Open {out.path / 'report.html'} to see where it fails.")
     push(args, out.path)
 

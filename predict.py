@@ -22,18 +22,17 @@ from polarkit import processes
 from polarkit.arguments import COUNT
 from polarkit.data.flags import Columns, add_column_flags, names
 from polarkit.errors import UserError, without_traceback
+from polarkit.records import listed_files, record_path
 
 # The rest is imported where it is used, so that --help and a mistake in the flags get a quick answer.
 if TYPE_CHECKING:
-    import numpy as np
-
     from polarkit.data.posts import Posts
-    from polarkit.predictor import Predictor
+    from polarkit.predictor import Predictor, Scored
 
     Write = Callable[[Any], None]
-    Scored = Iterator[tuple[Posts, Any, np.ndarray]]
+    # Each chunk's posts, its --keep_columns, and its scores.
+    Chunks = Iterator[tuple[Posts, Any, Scored]]
 
-ROLES = ("text_column", "id_column", "language_column")
 PRECISIONS = {
     "int8": "faster on a CPU, for slightly different probabilities",
     "bf16": "likewise, on a CPU that has bf16",
@@ -49,7 +48,6 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     source("--text", action="append", help="a text to score; may be repeated")
     source("--input", help="a table, a .txt file of lines, a split's folder, a Hub dataset, or - for standard input")
     flag("--output", type=Path, help=".csv, .tsv, .jsonl or .parquet (default: CSV on standard output)")
-    flag("--language", help="of the rows that name none; ensembles, probes and TF-IDF do better with it")
     flag("--keep_columns", type=names, default=(), metavar="A,B", help="carry these input columns into the table")
     flag("--submission", action="store_true", help="write the shared task's zip; --output is a .zip or a folder")
     flag("--soft", action="store_true", help="submit probabilities, for DETESTS-Dis's soft tracks")
@@ -73,6 +71,11 @@ def check_flags(args: argparse.Namespace) -> None:
         raise UserError("Several processes can't share standard input. Give --input a file.")
 
 
+def model_files(folder: Path) -> list[Path]:
+    record = record_path(folder)
+    return [record, *(folder / name for name in listed_files(record))] if record else []
+
+
 @contextlib.contextmanager
 def checked_output(args: argparse.Namespace) -> Iterator[Write | None]:
     """Refuse a mistaken --output before the model loads. Yields the table's writer, where there is to be a table."""
@@ -80,73 +83,91 @@ def checked_output(args: argparse.Namespace) -> Iterator[Write | None]:
     from polarkit.predictor import task_of
     from polarkit.submissions import check_submission
 
+    inputs = [*([args.input] if args.input else []), *model_files(Path(args.model))]
     if args.submission:
         check_submission(args.output, task_of(args.model), soft=args.soft, team=args.team)
         if args.output.is_file():
-            check_not_input(args.output, [args.input])
+            check_not_input(args.output, inputs)
         args.output.parent.mkdir(parents=True, exist_ok=True)
     if args.submission or not processes.is_main():
         yield None
     else:
-        with table_writer(args.output, [args.input] if args.input else []) as write:
+        with table_writer(args.output, inputs) as write:
             yield write
 
 
-def inherit_columns(args: argparse.Namespace, source: Path, predictor: Predictor) -> None:
-    """Where the user names no column, take the one that training named, if the input has it."""
+def reading_flags(args: argparse.Namespace, source: Path | None, predictor: Predictor) -> Columns:
+    from polarkit.data.languages import POLAR_LANGUAGES
+    from polarkit.data.layouts import name_stem
     from polarkit.data.sources import read_tables
 
-    named = [(role, name) for run in predictor.runs for role in ROLES if (name := run.flags.get(role))]
+    columns = Columns.from_args(args)
+    predictor.check_languages([args.language or ""], "--language")
+    predictor.check_languages(args.languages or (), "--languages")
     # A pipe can be read only once, so its header can't be looked at first.
-    if named and (source.is_file() or source.is_dir()):
-        head = next(read_tables(args.input, Columns.from_args(args), [name for _, name in named]), None)
-        for role, name in named:
-            if getattr(args, role) is None and head and head.find(name):
-                setattr(args, role, name)
+    if is_stored(source) and (named := [name for _, name in predictor.trained_columns()]):
+        head = next(read_tables(args.input, columns, named), None)
+        columns = predictor.with_trained_columns(columns, head) if head else columns
+    if args.submission and not args.language and source and name_stem(source) in POLAR_LANGUAGES:
+        # The organisers name each file for its language, and a submission must state one.
+        columns = replace(columns, language=name_stem(source))
+    return columns
 
 
-def read(args: argparse.Namespace, predictor: Predictor) -> Iterator[tuple[Posts, Any]]:
-    from polarkit.data.languages import normalise
-    from polarkit.data.posts import UNKNOWN_LANGUAGE
-    from polarkit.data.sources import posts_from_texts, stream_posts
+def is_stored(source: Path | None) -> bool:
+    return source is not None and str(source) != "-" and (source.is_file() or source.is_dir())
+
+
+def read(args: argparse.Namespace, columns: Columns, predictor: Predictor) -> Iterator[tuple[Posts, Any]]:
+    from polarkit.data.frames import posts_from_texts, with_languages
+    from polarkit.data.sources import stream_posts
 
     if args.text:
-        yield posts_from_texts(args.text, predictor.task, args.language), None
-        return
-    context = any(run.preparation == "context" for run in predictor.runs)
-    options: dict[str, Any] = {"context": context, "unique_ids": args.submission}
-    for posts, kept in stream_posts(args.input, predictor.task, Columns.from_args(args), args.keep_columns, **options):
-        if args.language:
-            posts.langs[posts.langs == UNKNOWN_LANGUAGE] = normalise(args.language)
-        yield posts, kept
+        return iter([(with_languages(posts_from_texts(args.text), args.language, "--language"), None)])
+    options: dict[str, Any] = {"context": predictor.uses_context, "unique_ids": args.submission}
+    return stream_posts(args.input, predictor.task, columns, args.keep_columns, **options)
 
 
-def watched(scored: Scored, predictor: Predictor, screen: TextIO) -> Scored:
-    """Show progress, and end with the scores if the input has gold labels."""
+def score(predictor: Predictor, chunks: Iterator[tuple[Posts, Any]], read_ahead: bool) -> Chunks:
+    """Each process scores its share of every chunk, and all get the whole."""
+    from polarkit.predictor import Scored
+
+    shares = ((posts.take(processes.own_rows(len(posts))), (posts, kept)) for posts, kept in chunks)
+    for (posts, kept), own in predictor.stream(shares, read_ahead):
+        yield posts, kept, Scored(*map(processes.gather_rows, own))
+
+
+def watched(chunks: Chunks, predictor: Predictor, screen: TextIO) -> Chunks:
+    """Show progress, and end with notes on the rows, and with the scores if the input has gold labels."""
     from tqdm import tqdm
 
-    from polarkit.reports.tally import Tally
+    from polarkit.intervals import Tally
+    from polarkit.reports.coverage import Coverage
     from polarkit.reports.terminal import score_table
 
-    tally = Tally(predictor.task)
+    tally, coverage = Tally(predictor.task), Coverage(predictor)
     with tqdm(unit=" rows", delay=2, disable=None) as bar:
-        for posts, kept, prob in scored:
-            yield posts, kept, prob
-            tally.add(posts, predictor.decide(prob, posts.langs))
+        for posts, kept, scored in chunks:
+            yield posts, kept, scored
+            # By the stated languages, as score.py would. A few misidentified rows must not count as a language.
+            tally.add(posts.langs, posts.gold, predictor.decide(scored.prob, scored.langs))
+            coverage.add(posts.langs, scored)
             bar.update(len(posts))
     if scores := tally.scores():
         print(score_table({"input": scores}), file=screen)
+    for note in [*coverage.remarks(), *coverage.warnings()]:
+        processes.say(f"note: {note}")
 
 
-def write_table(args: argparse.Namespace, predictor: Predictor, scored: Scored, write: Write) -> None:
+def write_table(columns: Columns, args: argparse.Namespace, predictor: Predictor, chunks: Chunks, write: Write) -> None:
     import pyarrow as pa
 
     from polarkit.data.tables import plain
 
     # The input's `id` is the first column already, unless the ids come from elsewhere.
-    keep = [name for name in args.keep_columns if not plain(name) == plain(args.id_column or "id") == "id"]
-    for posts, kept, prob in scored:
-        table = pa.table({"id": pa.array(posts.ids, pa.string()), **predictor.columns(prob, posts.langs)})
+    keep = [name for name in args.keep_columns if not plain(name) == plain(columns.id_column or "id") == "id"]
+    for posts, kept, scored in chunks:
+        table = pa.table({"id": pa.array(posts.ids, pa.string()), **predictor.columns(scored.prob, scored.langs)})
         # Spreadsheets, databases and score.py would take `Toxic` for `toxic`.
         taken = set(map(plain, table.column_names))
         for name in keep:
@@ -154,16 +175,16 @@ def write_table(args: argparse.Namespace, predictor: Predictor, scored: Scored, 
         write(table)
 
 
-def submit(args: argparse.Namespace, predictor: Predictor, scored: Scored) -> list[Path]:
+def submit(args: argparse.Namespace, predictor: Predictor, chunks: Chunks) -> list[Path]:
     import numpy as np
 
     from polarkit.data.posts import concatenate
     from polarkit.probabilities import Probabilities
     from polarkit.submissions import write_submission
 
-    chunks, _, probs = zip(*scored, strict=True)
-    split = Probabilities.of(concatenate(chunks), predictor.task.labels, np.concatenate(probs))
-    split = replace(split, pred=predictor.decide(split.prob, split.langs))
+    posts, _, scored = zip(*chunks, strict=True)
+    split = Probabilities.of(concatenate(posts), predictor.task.labels, np.concatenate([own.prob for own in scored]))
+    split = replace(split, pred=predictor.decide(split.prob, np.concatenate([own.langs for own in scored])))
     return write_submission(args.output, predictor.task, split, soft=args.soft, team=args.team)
 
 
@@ -181,22 +202,22 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     source = locate(args.input, Columns.from_args(args)) if args.input else None
     with checked_output(args) as write:
-        predictor = Predictor(args.model, args.precision, args.max_tokens_per_batch)
-        if source:
-            inherit_columns(args, source, predictor)
         if processes.process_count() > 1:
+            # This also puts each process on its own device.
             processes.say(f"Sharing the input among {processes.join().num_processes} processes.")
-        scored = predictor.stream(read(args, predictor))
+        predictor = Predictor(args.model, args.precision, args.max_tokens_per_batch)
+        columns = reading_flags(args, source, predictor)
+        chunks = score(predictor, read(args, columns, predictor), read_ahead=is_stored(source))
         if not processes.is_main():
-            # The other processes score their share of each chunk, and the main one writes.
-            for _ in scored:
+            # The main process writes.
+            for _ in chunks:
                 pass
             return
         # Standard output may be carrying the table.
-        scored = watched(scored, predictor, sys.stdout if args.output else sys.stderr)
+        chunks = watched(chunks, predictor, sys.stdout if args.output else sys.stderr)
         if write:
-            write_table(args, predictor, scored, write)
-        saved = submit(args, predictor, scored) if args.submission else [args.output]
+            write_table(columns, args, predictor, chunks, write)
+        saved = submit(args, predictor, chunks) if args.submission else [args.output]
     if args.output:
         print("Saved", ", ".join(map(str, saved)))
 

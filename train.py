@@ -12,7 +12,7 @@ import argparse
 import contextlib
 import gc
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -171,7 +171,7 @@ def train_network(study: Study, job: Job, epochs: float, workspace: Workspace, a
         del run_step
         optimizer.state.clear()
         prob = learner.finish(workspace.model_folder(job))
-    return Result(prob, {**asdict(history), "best_epoch": history.best_epoch})
+    return Result(prob, {**asdict(history), "best_epoch": history.best_epoch}, learner.shift)
 
 
 def train_all(study: Study, workspace: Workspace) -> list[Result]:
@@ -186,8 +186,12 @@ def train_all(study: Study, workspace: Workspace) -> list[Result]:
         from polarkit.training.learner import start_accelerator
 
         accelerator = start_accelerator(study)
-    results, epochs = [], study.args.num_train_epochs
+    results: list[Result] = []
+    epochs = study.args.num_train_epochs
     for job in study.jobs:
+        if results and not study.args.folds:
+            # The refit has no held-out rows to find its own shift on.
+            job = replace(job, shift=results[0].shift)
         result = processes.on_main(workspace.result, job)
         if result is None:
             if features is not None:
@@ -217,10 +221,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         processes.go_alone()
     processes.use_all_cores()
 
+    from polarkit.outputs import require_same
+    from polarkit.records import read_record
     from polarkit.reports.terminal import score_table
-    from polarkit.training.records import write_errors_page, write_records
+    from polarkit.training.records import write_records
     from polarkit.training.study import Study
-    from polarkit.training.workspace import Workspace, require_same
+    from polarkit.training.workspace import Workspace
 
     if processes.process_count() > 1:
         processes.join()
@@ -230,10 +236,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         processes.on_main(workspace.check_free, args.overwrite_output_dir or only_push)
     study = Study(args)
     if args.dry_run:
+        study.check_teacher()
         return
 
     if only_push:
-        record = read_json(workspace.record)
+        record = read_record(workspace.record)
         before = {**record["flags"], "data": record["data"]["fingerprint"]}
         require_same(before, {**study.flags(), "data": study.fingerprint}, f"{workspace.path} holds a finished run")
     processes.on_main(check_push, args, workspace.path)
@@ -245,7 +252,6 @@ def main(argv: Sequence[str] | None = None) -> None:
                 if results:
                     write_records(study, results, workspace)
                 workspace.publish()
-                write_errors_page(study, workspace)
     if processes.is_main():
         print(score_table(read_json(workspace.path / "metrics.json")))
         print(f"Saved {workspace.path}. Its report.html and errors.html show where the model fails.")

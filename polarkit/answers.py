@@ -16,7 +16,9 @@ from polarkit.data.formats import format_of, read_file
 from polarkit.data.headers import expected_names
 from polarkit.data.ids import given_ids
 from polarkit.data.labels import read_columns, read_named, refuse
-from polarkit.data.languages import language_of
+from polarkit.data.languages import POLAR_LANGUAGES
+from polarkit.data.layouts import name_stem
+from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.data.tables import Table, listing
 from polarkit.errors import UserError
 from polarkit.metrics import class_shares
@@ -89,7 +91,9 @@ def _tables(file: Path, shown: str, columns: Columns) -> list[Table]:
         tables = list(read_file(file, Columns(encoding=columns.encoding), expected_names(columns, ())))
     except UserError as error:
         raise UserError(str(error).replace(str(file), shown)) from None
-    return [replace(table, file=shown, language=language_of(file, in_folder=False)) for table in tables]
+    official = file.name.startswith("pred_") and name_stem(file) in POLAR_LANGUAGES
+    language = name_stem(file) if official else UNKNOWN_LANGUAGE
+    return [replace(table, file=shown, language=language) for table in tables]
 
 
 def tables_of(part: Task, tables: Sequence[tuple[str, Table]]) -> list[Table]:

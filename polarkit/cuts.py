@@ -9,6 +9,21 @@ from polarkit.tasks import Task
 CUT_RANGE = (0.03, 0.97)
 
 
+def is_starved(flagged: np.ndarray, positives: np.ndarray) -> np.ndarray:
+    """Whether a label is flagged on clearly fewer rows than have it."""
+    return 3 * flagged < 2 * positives
+
+
+def cut_that_flags(scores: np.ndarray, count: int, otherwise: float) -> float:
+    """The middle of the gap that has most nearly `count` scores above it. Equal scores leave no gap."""
+    ranked = np.sort(scores)[::-1].astype(np.float64)
+    above = np.flatnonzero(ranked[:-1] > ranked[1:]) + 1
+    if not len(above):
+        return otherwise
+    taken = above[np.abs(above - count).argmin()]
+    return float(ranked[taken - 1] + ranked[taken]) / 2
+
+
 def counts_by_cut(
     scores: np.ndarray, positives: np.ndarray, cuts: np.ndarray | None = None
 ) -> tuple[np.ndarray, Counts]:

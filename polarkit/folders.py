@@ -1,15 +1,19 @@
-"""Output that appears whole or not at all, and never costs the user a file."""
+"""Single files: written whole or not at all, read as JSON, and hashed."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
-import shutil
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from polarkit.errors import UserError
+
+# Bytes. A smaller file is hashed quickly, and could change twice within one tick of the clock that stamps it.
+WORTH_REMEMBERING = 1 << 26
 
 
 @contextlib.contextmanager
@@ -38,77 +42,23 @@ def read_json(path: Path) -> Any:
         raise UserError(f"{path} is not valid JSON ({error}). Restore it from a copy, or make it again.") from None
 
 
-def read_record(path: Path, newest_format: int) -> dict[str, Any]:
-    """Read a run.json or ensemble.json, unless a later release wrote it."""
-    record = read_json(path)
-    if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
-        raise UserError(f"{path} has no format_version, so polarkit did not write it.")
-    if record["format_version"] > newest_format:
-        raise UserError(f"{path} has format {record['format_version']}, from a later release. Upgrade polarkit.")
-    return record
-
-
 def content_hash(root: Path, files: Iterable[Path]) -> str:
+    names = sorted(file.relative_to(root).as_posix() for file in files)
     digest = hashlib.sha256()
-    for name in sorted(file.relative_to(root).as_posix() for file in files):
-        with (root / name).open("rb") as content:
-            digest.update(name.encode() + hashlib.file_digest(content, "sha256").digest())
+    with ThreadPoolExecutor() as readers:
+        for name, own in zip(names, readers.map(_file_digest, (root / name for name in names)), strict=True):
+            digest.update(name.encode() + own)
     return digest.hexdigest()
 
 
-class OutputFolder:
-    """A run or ensemble in the making. It is built in `draft`, and is finished once its record is in `path`.
+def _file_digest(path: Path) -> bytes:
+    """Gigabytes of weights are checked against an ensemble's pin and then against their record, but read once."""
+    status = path.stat()
+    read = _digest if status.st_size > WORTH_REMEMBERING else _digest.__wrapped__
+    return read(path.resolve(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
-    The draft lies inside the folder, not beside it, because the folder may be a mount point.
-    """
 
-    def __init__(self, path: Path, record_name: str) -> None:
-        self.path = path
-        self.record = path / record_name
-        self.work = path / "unfinished"
-        self.draft = self.work / "draft"
-
-    def check_free(self, overwrite: bool) -> None:
-        """Refuse, before any work is done, a folder whose contents would be lost."""
-        if self.record.exists():
-            if not overwrite:
-                raise UserError(
-                    f"{self.path} already holds finished work. "
-                    "Choose another --output_dir, or pass --overwrite_output_dir to replace it."
-                )
-        elif self.path.exists() and not self.sealed:
-            for entry in self.path.iterdir():
-                harmless = entry.name.startswith(".") or entry.name == "logs" or entry.suffix in (".log", ".out")
-                if entry != self.work and not harmless:
-                    raise UserError(f"{self.path} holds other files, such as {entry.name}. Choose a new --output_dir.")
-
-    @property
-    def sealed(self) -> bool:
-        """Whether a complete draft waits to be moved into place."""
-        return (self.draft / self.record.name).exists()
-
-    def seal(self, record: dict[str, Any]) -> None:
-        """Declare the draft complete. Its record lists the files, so that only those are pushed or replaced."""
-        files = sorted(file.relative_to(self.draft).as_posix() for file in self.draft.rglob("*") if file.is_file())
-        write_json(self.draft / self.record.name, {**record, "files": files})
-
-    def publish(self) -> None:
-        """Move a sealed draft into place. A process killed at any point here can call it again."""
-        if self.record.exists():
-            for name in read_json(self.record)["files"]:
-                old = self.path / name
-                if old.parent.resolve().is_relative_to(self.path.resolve()):
-                    old.unlink(missing_ok=True)
-                    with contextlib.suppress(OSError):
-                        os.removedirs(old.parent)
-            self.record.unlink()
-        for name in [*read_json(self.draft / self.record.name)["files"], self.record.name]:
-            if (self.draft / name).exists():
-                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-                (self.draft / name).replace(self.path / name)
-        self.discard()
-
-    def discard(self) -> None:
-        shutil.rmtree(self.work, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            self.path.rmdir()
+@functools.lru_cache(maxsize=256)
+def _digest(path: Path, state: tuple[int, ...]) -> bytes:
+    with path.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").digest()

@@ -9,13 +9,14 @@ import numpy as np
 
 from polarkit.answers import Answers, answer_tables, in_organisers_form, read_answers, tables_of
 from polarkit.data.flags import Columns
-from polarkit.data.labels import infer_task
+from polarkit.data.labels import in_order, infer_task
 from polarkit.data.languages import normalise
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts
 from polarkit.data.sources import in_languages, label_names, no_rows, read_posts, read_tables
 from polarkit.data.tables import Table, listing, plain
 from polarkit.errors import UserError
-from polarkit.metrics import Scores, class_shares, score_soft, score_split
+from polarkit.intervals import estimate_split, soft_intervals
+from polarkit.metrics import Scores, class_shares, score_soft
 from polarkit.probabilities import Probabilities
 from polarkit.submissions import zip_path
 from polarkit.tasks import Task
@@ -42,7 +43,7 @@ def own_task(names: Sequence[str], label_format: str | None, gold: str, pred: Pa
     labels = {plain(label): label for label in task.labels}
     for name in (name for table in predicted for name in table.header if name.startswith("prob_")):
         labels.setdefault(plain(name.removeprefix("prob_")), name.removeprefix("prob_"))
-    return replace(task, labels=tuple(labels[key] for key in sorted(labels)))
+    return replace(task, labels=in_order(labels.values()))
 
 
 def grade(task: Task, gold_source: str, pred: Path, columns: Columns) -> Scores:
@@ -152,12 +153,13 @@ def _score_part(part: Task, gold: Gold, answers: list[Answers], pred: Path) -> d
     tracks = {found.soft for found in answers}
     soft = None
     if True in tracks and not np.isnan(gold.votes).all():
-        soft = score_soft(part, gold.votes, _complete(part, gold, answers, pred, soft=True), gold.langs)
+        given = gold.votes, _complete(part, gold, answers, pred, soft=True), gold.langs
+        soft = (scored := score_soft(part, *given)) and scored | soft_intervals(part, *given)
     if False in tracks and not np.isnan(gold.hard).all():
         decided = _complete(part, gold, answers, pred, soft=False)
         split = Probabilities(part.labels, gold.ids, gold.langs, decided, gold.hard, pred=decided == 1)
-        return score_split(part, split)[part.name] | ({"soft": soft} if soft else {})
+        return estimate_split(part, split)[part.name] | ({"soft": soft} if soft else {})
     if soft is None:
-        given, other = ("soft", "hard") if True in tracks else ("hard", "soft")
-        raise UserError(f"{pred} holds {given} values, but {gold.source} only {other} ones. Give --gold {given} gold.")
+        ours, other = ("soft", "hard") if True in tracks else ("hard", "soft")
+        raise UserError(f"{pred} holds {ours} values, but {gold.source} only {other} ones. Give --gold {ours} gold.")
     return soft

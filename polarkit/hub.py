@@ -12,10 +12,11 @@ from typing import TypeVar
 
 from polarkit.errors import UserError
 from polarkit.folders import content_hash, read_json
+from polarkit.outputs import WORK_FOLDER
+from polarkit.records import RECORDS, record_path
 
 T = TypeVar("T")
 
-RECORDS = ("run.json", "ensemble.json")
 # In both repos of a push. The model's copy pins the dataset's commit. load_dataset passes over hidden files.
 PAIRING = ".pairing.json"
 DATASET_SUFFIX = "-probabilities"
@@ -39,10 +40,6 @@ def split_revision(ref: str) -> tuple[str, str | None]:
     return (name, revision) if revision and not Path(ref).exists() else (ref, None)
 
 
-def record_path(folder: Path) -> Path | None:
-    return next((folder / name for name in RECORDS if (folder / name).is_file()), None)
-
-
 def probabilities_hash(folder: Path) -> str:
     return content_hash(folder, folder.glob("*.parquet"))
 
@@ -52,7 +49,7 @@ def model_source(ref: str, *, weights: bool = True) -> Source:
     local = Path(ref).exists()
     source = Source(Path(ref)) if local else _download(ref, "model", [*RECORDS, PAIRING, "metrics.json"])
     if record_path(source.folder) is None:
-        if (source.folder / "unfinished").is_dir():
+        if (source.folder / WORK_FOLDER).is_dir():
             raise UserError(f"{ref} is not finished. Run the command that made it again, and it will continue.")
         remedy = "Name the --output_dir of train.py or ensemble.py" if local else "If a push failed, repeat it"
         raise UserError(f"{ref} is not a polarkit run or ensemble: it has no {' or '.join(RECORDS)}. {remedy}.")
@@ -64,7 +61,7 @@ def probabilities_source(ref: str) -> tuple[Source | None, Path]:
     """A member's records (None for a bare probability dataset), and the folder of its parquet files."""
     path = Path(ref)
     if path.exists():
-        if record_path(path) or (path / "unfinished").is_dir():
+        if record_path(path) or (path / WORK_FOLDER).is_dir():
             return model_source(ref), path / "probabilities"
         return None, path / "probabilities" if (path / "probabilities").is_dir() else path
     try:

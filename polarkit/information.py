@@ -10,14 +10,14 @@ import numpy as np
 SMOOTHING = 0.001
 
 
-def cross_entropy(gold: np.ndarray, pred: np.ndarray) -> float:
-    """The mean over rows, of two (rows, classes) matrices."""
+def cross_entropy(gold: np.ndarray, pred: np.ndarray) -> np.ndarray:
+    """For each row of two (rows, classes) matrices."""
 
     def smooth(values: np.ndarray) -> np.ndarray:
         values = np.where(values > 0, values, SMOOTHING)
         return values / values.sum(axis=1, keepdims=True)
 
-    return float(-(smooth(gold) * np.log2(smooth(pred))).sum(axis=1).mean())
+    return -(smooth(gold) * np.log2(smooth(pred))).sum(axis=1)
 
 
 def icm(hits: np.ndarray, predicted: np.ndarray, positives: np.ndarray) -> np.ndarray:
@@ -39,8 +39,8 @@ def icm(hits: np.ndarray, predicted: np.ndarray, positives: np.ndarray) -> np.nd
     return total / np.where(rows > 0, rows, np.nan)
 
 
-def icm_soft(gold: np.ndarray, pred: np.ndarray) -> float:
-    """The mean over rows, of two (rows, classes) matrices."""
+def icm_soft(gold: np.ndarray, pred: np.ndarray) -> np.ndarray:
+    """For each row of two (rows, classes) matrices."""
     nodes = np.column_stack([gold, gold[:, :2].max(axis=1)])
     mean = nodes.mean(axis=0)
     # The official scorer stops on a class whose gold never varies. Here its normal curve narrows to a step.
@@ -53,4 +53,4 @@ def icm_soft(gold: np.ndarray, pred: np.ndarray) -> float:
         bits = np.where(values == 0, 0, -np.log2(np.where(tail > 0, tail, 1 / len(gold))))
         return bits[:, :3].sum(axis=1) - bits[:, 3]
 
-    return float((2 * information(pred) + 2 * information(gold) - 3 * information(np.maximum(gold, pred))).mean())
+    return 2 * information(pred) + 2 * information(gold) - 3 * information(np.maximum(gold, pred))

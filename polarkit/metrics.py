@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -111,9 +110,17 @@ def class_shares(part: Task, values: np.ndarray) -> np.ndarray:
     return np.hstack([1 - values, values]) if part.kind == "binary" else values
 
 
+def soft_by_row(part: Task, votes: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    return (icm_soft if part.metric == "icm" else cross_entropy)(votes, shares)
+
+
 def score_soft(part: Task, votes: np.ndarray, shares: np.ndarray, langs: np.ndarray) -> dict[str, Any] | None:
     """DETESTS-Dis's soft track, from two matrices of class shares. None where no row has votes."""
-    name, measure = ("ICM-Soft", icm_soft) if part.metric == "icm" else ("cross-entropy", cross_entropy)
+    name = "ICM-Soft" if part.metric == "icm" else "cross-entropy"
+
+    def measure(votes: np.ndarray, shares: np.ndarray) -> float:
+        return float(soft_by_row(part, votes, shares).mean())
+
     known = ~np.isnan(votes).any(axis=1)
     if not known.any():
         return None
@@ -174,17 +181,6 @@ def summary(task: Task, scores: Scores) -> dict[str, Any]:
     langs = sorted({lang for table in tables for lang in table})
     by_language = {lang: float(np.mean([table[lang] for table in tables if lang in table])) for lang in langs}
     return {"score": headline(scores), "by_language": by_language, **scores}
-
-
-def score_splits(task: Task, splits: dict[str, Probabilities]) -> dict[str, Scores]:
-    """The content of metrics.json. A split without gold is absent."""
-    metrics = {name: scores for name, split in splits.items() if (scores := score_split(task, split))}
-    if task.parent:
-        for name, scores in metrics.items():
-            gated = replace(splits[name], pred=task.gate(decisions_of(task, splits[name])))
-            for part, score in score_split(task, gated).items():
-                scores[part]["gated_score"] = score["score"]
-    return metrics
 
 
 def bootstrap_scores(

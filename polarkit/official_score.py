@@ -7,6 +7,7 @@ import datasets
 import evaluate
 import numpy as np
 
+from polarkit.data.languages import normalise
 from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.metrics import score_split, summary
 from polarkit.probabilities import Probabilities
@@ -45,7 +46,9 @@ class OfficialScore(evaluate.Metric):
     ) -> dict[str, Any]:
         prob, gold = self._matrix("predictions", predictions), self._matrix("references", references)
         soft = None if votes is None else self._matrix("votes", votes)
-        langs = np.array([UNKNOWN_LANGUAGE] * len(gold) if languages is None else list(languages), dtype=object)
+        langs = np.array(
+            [UNKNOWN_LANGUAGE] * len(gold) if languages is None else [*map(normalise, languages)], dtype=object
+        )
         if len(langs) != len(gold) or (soft is not None and len(soft) != len(gold)):
             raise ValueError(f"languages and votes need an entry for each of the {len(gold)} rows.")
         if np.isnan(prob[~np.isnan(gold)]).any():

@@ -1,30 +1,61 @@
 """Scoring new text with a run or an ensemble, from a folder or the Hub."""
 
 import hashlib
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from safetensors import SafetensorError
 
-from polarkit import hub, processes
-from polarkit.combining.ensembles import ENSEMBLE_RECORD, Ensemble
-from polarkit.data.posts import Posts
+from polarkit import hub
+from polarkit.combining.ensembles import Ensemble
+from polarkit.data.flags import Columns
+from polarkit.data.formats import ROWS_PER_CHUNK
+from polarkit.data.frames import as_table, posts_from_table, posts_from_texts, with_languages
+from polarkit.data.languages import code_of, normalise, refuse_slip
+from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts
 from polarkit.data.preparation import prepare
-from polarkit.data.sources import posts_from_texts
+from polarkit.data.tables import Table, listing
 from polarkit.errors import UserError
 from polarkit.models.kinds import CLASSIC, classic_module
+from polarkit.models.language_id import Identifier
 from polarkit.models.scoring import score_tokens
 from polarkit.models.tokens import Encoder, Tokens
-from polarkit.runs import Run, check_model_files, damaged
+from polarkit.records import ENSEMBLE_RECORD, RUN_RECORD, check_model_files, damaged
+from polarkit.reports.coverage import Coverage
+from polarkit.runs import Run
 from polarkit.tasks import Task
 
+log = logging.getLogger(__name__)
+
+PRECISIONS = ("fp32", "bf16", "int8")
 Extra = TypeVar("Extra")
 # A chunk's tokens, for each distinct tokenizer and text preparation.
 Encoded = dict[str, Tokens]
 Scorer = Callable[[Posts, Encoded], np.ndarray]
+
+
+class Scored(NamedTuple):
+    """What became of each row of a chunk."""
+
+    prob: np.ndarray
+    # The language that it was scored as: the stated one, or else the identified one.
+    langs: np.ndarray
+    # Whether it looks unlike all the training languages. Rows that state one of those are not looked at.
+    foreign: np.ndarray
+    truncated: np.ndarray
+
+
+class Prepared(NamedTuple):
+    """A chunk that is ready for the models, with its languages filled in."""
+
+    posts: Posts
+    foreign: np.ndarray
+    encoded: Encoded
 
 
 def task_of(ref: str) -> Task:
@@ -34,40 +65,81 @@ def task_of(ref: str) -> Task:
 
 
 class Predictor:
+    """A run or an ensemble, loaded. It works alone, whatever other processes there are."""
+
     def __init__(self, ref: str | Path, precision: str | None = None, budget: int | None = None) -> None:
+        if precision not in (None, *PRECISIONS):
+            raise UserError(f"The precision {precision!r} is none of {listing(PRECISIONS)}. Give one, or leave it out.")
         self.precision, self.budget = precision, budget
         self.encoders: dict[str, Encoder] = {}
-        self.runs: list[Run] = []
-        if processes.process_count() > 1:
-            processes.join()
+        # By folder.
+        self.runs: dict[Path, Run] = {}
         self.task, self._scorer, self.ensemble = self._load(hub.model_source(str(ref)))
+        self.identifier = Identifier.load(self.runs)
+        self.languages = {lang for run in self.runs.values() for lang in run.languages}
+        self.uses_languages = bool(self.ensemble) or any(run.kind in ("tfidf", "probe") for run in self.runs.values())
+        self.uses_context = any(run.preparation == "context" for run in self.runs.values())
 
-    def predict(self, texts: Iterable[str], languages: str | Sequence[str] | None = None) -> list[dict[str, Any]]:
+    def predict(self, texts: Any, languages: str | Iterable[str | None] | None = None) -> list[dict[str, Any]]:
         """For each text, `prob_<label>` and a 0/1 `<label>` for each label, as in predict.py's table.
 
-        Ensembles, probes and TF-IDF do better when told the languages: one code for all texts, or one for each.
+        `texts` is a string, a list of strings, or a table such as a DataFrame, whose text and language columns are
+        read. `languages` is one for all texts or one for each. Where there is none, it is identified.
         """
-        posts = posts_from_texts(texts, self.task, languages)
-        columns = self.columns(self.score(posts), posts.langs)
-        rows = zip(*(column.tolist() for column in columns.values()), strict=True)
-        return [dict(zip(columns, row, strict=True)) for row in rows]
+        if (table := as_table(texts)) is None:
+            posts = posts_from_texts(texts)
+        else:
+            posts = posts_from_table(table, self.with_trained_columns(Columns(), table), self.uses_context)
+        if isinstance(languages, str):
+            self.check_languages([languages], "languages")
+        posts = with_languages(posts, languages, "languages")
 
-    def score(self, posts: Posts) -> np.ndarray:
-        return self._score(posts, self._encode(posts))
+        chunks = (posts.take(slice(start, start + ROWS_PER_CHUNK)) for start in range(0, len(posts), ROWS_PER_CHUNK))
+        rows, coverage = [], Coverage(self)
+        for stated, scored in self.stream(((chunk, chunk.langs) for chunk in chunks), len(posts) > ROWS_PER_CHUNK):
+            coverage.add(stated, scored)
+            columns = self.columns(scored.prob, scored.langs)
+            values = zip(*(column.tolist() for column in columns.values()), strict=True)
+            rows += [dict(zip(columns, row, strict=True)) for row in values]
+        for note in coverage.warnings():
+            log.warning("note: %s", note)
+        return rows
 
-    def stream(self, chunks: Iterator[tuple[Posts, Extra]]) -> Iterator[tuple[Posts, Extra, np.ndarray]]:
-        """Add each chunk's probabilities. The next chunk is read and tokenized meanwhile."""
+    def check_languages(self, names: Sequence[str], place: str) -> None:
+        """A name that was typed for a whole input must be a language, or one that this model was trained on."""
+        for name in names:
+            if code_of(name) is None and normalise(name) not in self.languages:
+                refuse_slip(name, place)
+                raise UserError(f"{place}: {name[:40]!r} is no language. Give a code or a name, such as en or English.")
 
-        def read_ahead() -> tuple[Posts, Extra, Encoded] | None:
-            chunk = next(chunks, None)
-            return chunk and (*chunk, self._encode(chunk[0]))
+    def with_trained_columns(self, columns: Columns, table: Table) -> Columns:
+        """Where the user names no column, take the one that training named, if the table has it."""
+        for role, name in self.trained_columns():
+            if getattr(columns, role) is None and table.find(name):
+                columns = replace(columns, **{role: name})
+        return columns
 
+    def trained_columns(self) -> list[tuple[str, Any]]:
+        roles = ("text_column", "id_column", "language_column")
+        return [(role, name) for run in self.runs.values() for role in roles if (name := run.flags.get(role))]
+
+    def score(self, posts: Posts) -> Scored:
+        return self._score(self._prepare(posts))
+
+    def stream(self, chunks: Iterator[tuple[Posts, Extra]], read_ahead: bool) -> Iterator[tuple[Extra, Scored]]:
+        """Score each chunk. With `read_ahead`, another thread reads and tokenizes the next one meanwhile.
+
+        Nothing can interrupt that thread, so it must not be given a source that may keep it waiting, such as a pipe.
+        """
+        prepared = ((extra, self._prepare(posts)) for posts, extra in chunks)
+        if not read_ahead:
+            yield from ((extra, self._score(chunk)) for extra, chunk in prepared)
+            return
         with ThreadPoolExecutor(1) as reader:
-            ready = read_ahead()
+            ready = next(prepared, None)
             while ready:
-                following = reader.submit(read_ahead)
-                posts, extra, encoded = ready
-                yield posts, extra, self._score(posts, encoded)
+                following = reader.submit(lambda: next(prepared, None))
+                yield ready[0], self._score(ready[1])
                 ready = following.result()
 
     def decide(self, prob: np.ndarray, langs: np.ndarray) -> np.ndarray:
@@ -82,17 +154,24 @@ class Predictor:
             columns |= {f"prob_{label}": prob[:, number], label: decisions[:, number]}
         return columns
 
-    def _encode(self, posts: Posts) -> Encoded:
-        own = posts.take(processes.own_rows(len(posts)))
-        return {key: encoder.encode(own) for key, encoder in self.encoders.items()}
+    def _prepare(self, posts: Posts) -> Prepared:
+        trained = self.languages - {UNKNOWN_LANGUAGE}
+        looked_at = np.flatnonzero([lang not in trained for lang in posts.langs])
+        langs, foreign = posts.langs.copy(), np.zeros(len(posts), bool)
+        identified, foreign[looked_at] = self.identifier.identify(posts.texts[looked_at])
+        langs[looked_at] = np.where(langs[looked_at] == UNKNOWN_LANGUAGE, identified, langs[looked_at])
+        encoded = {key: encoder.encode(posts) for key, encoder in self.encoders.items()}
+        return Prepared(replace(posts, langs=langs), foreign, encoded)
 
-    def _score(self, posts: Posts, encoded: Encoded) -> np.ndarray:
-        own = posts.take(processes.own_rows(len(posts)))
-        prob = self._scorer(own, encoded) if len(own) else np.empty((0, len(self.task.labels)))
-        return processes.gather_rows(prob.astype(np.float32))
+    def _score(self, chunk: Prepared) -> Scored:
+        posts, foreign, encoded = chunk
+        prob = self._scorer(posts, encoded) if len(posts) else np.empty((0, len(self.task.labels)))
+        truncated = np.any([np.zeros(len(posts), bool), *(tokens.truncated for tokens in encoded.values())], axis=0)
+        return Scored(prob.astype(np.float32), posts.langs, foreign, truncated)
 
     def _load(self, source: hub.Source) -> tuple[Task, Scorer, Ensemble | None]:
         if (source.folder / ENSEMBLE_RECORD).exists():
+            check_model_files(source.folder / ENSEMBLE_RECORD)
             ensemble = Ensemble.read(source.folder)
             members = [self._load(member) for member in ensemble.member_folders(source)]
 
@@ -102,16 +181,15 @@ class Predictor:
                 )
 
             return ensemble.task, combined, ensemble
-        run = Run.read(source.folder)
-        self.runs.append(run)
-        check_model_files(source.folder)
+        run = self.runs[source.folder] = Run.read(source.folder)
+        check_model_files(source.folder / RUN_RECORD)
         load = self._load_classic if run.kind in CLASSIC else self._load_network
         try:
             if run.kind == "probe":
                 return run.task, self._load_probe(run, source.folder), None
             folds = [load(run, folder) for folder in run.model_folders(source.folder)]
-        except (SafetensorError, ValueError, KeyError, TypeError) as error:
-            raise damaged(source.folder, repr(error)[:200]) from None
+        except (SafetensorError, ValueError, KeyError, TypeError, FileNotFoundError) as error:
+            raise damaged(source.folder / RUN_RECORD, repr(error)[:200]) from None
         return run.task, lambda *chunk: np.mean([score(*chunk) for score in folds], axis=0, dtype=np.float64), None
 
     def _load_classic(self, run: Run, folder: Path) -> Scorer:
@@ -120,6 +198,7 @@ class Predictor:
 
     def _load_probe(self, run: Run, folder: Path) -> Scorer:
         from polarkit.models import probe
+        from polarkit.models.devices import own_device
         from polarkit.models.pooling import Pooler, load_body
 
         heads = [probe.load(fold, run.task) for fold in run.model_folders(folder)]
@@ -127,8 +206,8 @@ class Predictor:
         key = self._add_encoder(run, backbone)
         # The heads were fitted on states that integers would blur.
         precision = None if self.precision == "int8" else self.precision
-        precision = precision or ("fp32" if run.flags["precision"] == "fp32" else None)
-        pooler = Pooler(load_body(backbone), self.encoders[key].pad_id, processes.join().device, precision, self.budget)
+        precision = precision or ("fp32" if run.flags.get("precision") == "fp32" else None)
+        pooler = Pooler(load_body(backbone), self.encoders[key].pad_id, own_device(), precision, self.budget)
 
         def score(posts: Posts, encoded: Encoded) -> np.ndarray:
             features = pooler.features(encoded[key])
@@ -148,7 +227,7 @@ class Predictor:
         return key
 
     def _load_network(self, run: Run, folder: Path) -> Scorer:
-        from polarkit.models.devices import SCORING_REMEDY, memory_advice
+        from polarkit.models.devices import SCORING_REMEDY, memory_advice, own_device
         from polarkit.models.transformer import TorchBackend, load_model
 
         key = self._add_encoder(run, folder)
@@ -161,7 +240,7 @@ class Predictor:
 
             backend = Int8Backend(folder, pad_id, self.budget)
         else:
-            backend = TorchBackend.finished(load_model(folder), pad_id, processes.join().device, precision, self.budget)
+            backend = TorchBackend.finished(load_model(folder), pad_id, own_device(), precision, self.budget)
 
         def score(posts: Posts, encoded: Encoded) -> np.ndarray:
             with memory_advice(SCORING_REMEDY):

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from polarkit.data.languages import normalise
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts
 from polarkit.errors import UserError
 
@@ -39,6 +40,13 @@ class Probabilities:
     def take(self, rows: np.ndarray | slice) -> "Probabilities":
         columns = {name: getattr(self, name) for name in ("ids", "langs", *MATRICES)}
         return replace(self, **{name: column[rows] for name, column in columns.items() if column is not None})
+
+
+def joined(splits: Sequence[Probabilities]) -> Probabilities:
+    """The rows of several splits as one. Votes and decisions are kept only if all have them."""
+    columns = {name: [getattr(split, name) for split in splits] for name in ("ids", "langs", *MATRICES)}
+    whole = {name: np.concatenate(parts) for name, parts in columns.items() if all(part is not None for part in parts)}
+    return Probabilities(splits[0].labels, **whole)
 
 
 def in_label_order(values: np.ndarray, labels: Sequence[str], wanted: Sequence[str]) -> np.ndarray:
@@ -105,10 +113,12 @@ def _parse(table: pa.Table, file: Path) -> Probabilities:
         return np.stack([_numbers(table, f"{name}_{label}", ids, file) for label in labels], axis=1)
 
     soft, pred = matrix("soft"), matrix("pred")
+    langs = _strings(table, "lang", UNKNOWN_LANGUAGE, file)
+    codes = {lang: normalise(lang) for lang in set(langs)}
     return Probabilities(
         labels,
         ids,
-        _strings(table, "lang", UNKNOWN_LANGUAGE, file),
+        np.array([codes[lang] for lang in langs], object),
         matrix("prob"),
         matrix("gold"),
         None if np.isnan(soft).all() else soft,

@@ -11,13 +11,16 @@ from pathlib import Path
 
 from polarkit.errors import UserError
 from polarkit.folders import content_hash, read_json
-from polarkit.hub import DATASET_SUFFIX, HUB_ID, PAIRING, hub_errors, record_path, retrying
+from polarkit.hub import DATASET_SUFFIX, HUB_ID, PAIRING, hub_errors, retrying
+from polarkit.records import check_model_files, listed_files, read_record, record_path
 from polarkit.reports.cards import card_for_hub, dataset_card
 
 
 def add_hub_flags(parser: argparse.ArgumentParser) -> None:
-    hub = parser.add_argument_group("Hugging Face Hub")
+    hub = parser.add_argument_group("cards and the Hugging Face Hub")
     flag = hub.add_argument
+    flag("--data_credit", metavar="TEXT", help="a sentence for the cards on who made the labelled data")
+    flag("--license", metavar="NAME", help="for the cards, such as mit or cc-by-4.0")
     flag("--push_to_hub", action="store_true", help="publish when finished; on a finished folder, only publish")
     flag("--hub_model_id", metavar="USER/NAME", help=f"the probabilities go to the dataset USER/NAME{DATASET_SUFFIX}")
     flag("--hub_public", action="store_true", help="make both repos public; also needed to push to a public repo")
@@ -73,7 +76,7 @@ def _push_once(args: argparse.Namespace, folder: Path) -> str:
     model, dataset = _claim_both(args, pairing["fingerprint"])
 
     splits = [path.stem for path in tables.values()]
-    card = dataset_card(model.repo_id, dataset.repo_id, read_json(_record(folder)), splits)
+    card = dataset_card(model.repo_id, dataset.repo_id, read_record(_record(folder)), splits)
     pairing["dataset_revision"] = _commit(dataset, tables, card, pairing)
     card = card_for_hub((folder / "README.md").read_text(encoding="utf-8"), model.repo_id)
     return _commit(model, rest, card, pairing)
@@ -141,13 +144,14 @@ def _record(folder: Path) -> Path:
 
 def _listed_files(folder: Path) -> dict[str, Path]:
     record = _record(folder)
-    files = {name: folder / name for name in [*read_json(record)["files"], record.name]}
+    files = {name: folder / name for name in [*listed_files(record), record.name]}
     for name, path in files.items():
         # The record may be someone else's, and must not be able to name a private file for upload.
         if not path.is_file() or not path.resolve().is_relative_to(folder.resolve()):
             raise UserError(
                 f"{record} lists {name}, which is not a file inside that folder. Restore it before pushing."
             )
+    check_model_files(record)
     return files
 
 

@@ -4,18 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from polarkit.errors import UserError
-from polarkit.folders import read_record
+from polarkit.data.languages import normalise
+from polarkit.records import RUN_RECORD, read_record
 from polarkit.tasks import Task
-
-RUN_RECORD = "run.json"
-# The newest that is read. A record states the oldest format that describes it, so that earlier releases open it too.
-FORMAT_VERSION = 2
-NOT_THE_MODEL = {"probabilities", "adapter", "metrics.json", "history.json", "report.html", "README.md"}
 
 
 @dataclass(frozen=True)
 class Run:
+    """One trained model, or its folds, apart from the weights."""
+
     # "transformer", "probe", "lstm", "tfidf", "svm" or "forest".
     kind: str
     task: Task
@@ -26,7 +23,8 @@ class Run:
     flags: dict[str, Any]
     # The backbone's Hub id, or None for a local backbone and for other kinds.
     base_model: str | None
-    # {"fingerprint": hash of the rows, "rows": {split: count}, "credit": a sentence on source and licence, or None}
+    # {"fingerprint": hash of the rows, "rows": {split: count}, "credit": a sentence on the source, or None,
+    # "license": the one that the user stated, or None}
     data: dict[str, Any]
     # A hash of the weight files, which ties the probability dataset to them.
     weights_hash: str
@@ -42,23 +40,10 @@ class Run:
 
     @classmethod
     def read(cls, folder: Path) -> "Run":
-        record = read_record(folder / RUN_RECORD, FORMAT_VERSION)
-        try:
-            record["task"] = Task.from_json(record["task_definition"])
-            return cls(**{name: record[name] for name in cls.__dataclass_fields__})
-        except (KeyError, TypeError) as error:
-            raise damaged(folder, f"{RUN_RECORD}: {error!r}") from None
-
-
-def damaged(folder: Path, reason: str) -> UserError:
-    return UserError(f"The run in {folder} is damaged ({reason}). Restore it from a copy, or train it again.")
-
-
-def check_model_files(folder: Path) -> None:
-    """Without one of its files a tokenizer may load all the same, and give other tokens."""
-    for name in read_record(folder / RUN_RECORD, FORMAT_VERSION).get("files", ()):
-        if NOT_THE_MODEL.isdisjoint(name.split("/")) and not (folder / name).is_file():
-            raise damaged(folder, f"{name} is missing")
+        record = read_record(folder / RUN_RECORD)
+        record["task"] = Task.from_json(record["task_definition"])
+        record["languages"] = sorted(set(map(normalise, record["languages"])))
+        return cls(**{name: record[name] for name in cls.__dataclass_fields__})
 
 
 def fold_folder(run_folder: Path, fold: int) -> Path:

@@ -81,7 +81,7 @@ def _polar_files(task: Task, part: Task, split: Probabilities) -> dict[str, str]
         if lang == UNKNOWN_LANGUAGE or not PLAIN_NAME.fullmatch(lang):
             raise UserError(
                 f"A POLAR submission has a file for each language, and id {split.ids[rows[0]]!r} has none. "
-                "Name each input file after its language, such as eng.csv, or pass --language_column."
+                "Pass --language_column or --language, or give a split's folder of files such as eng.csv."
             )
         if part.number == 3 and lang in WITHOUT_MANIFESTATIONS and np.isnan(split.gold[rows][:, columns]).all():
             continue

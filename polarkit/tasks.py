@@ -1,8 +1,9 @@
 """What is predicted and how it is scored. A task is data, so no other module asks for a task by name."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+import msgspec
 import numpy as np
 
 Kind = Literal["independent", "binary", "exclusive"]
@@ -62,13 +63,7 @@ class Task:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Task":
-        task = cls(**saved)
-        return replace(
-            task,
-            labels=tuple(task.labels),
-            subtasks=tuple(cls.from_json(subtask) for subtask in saved["subtasks"]),
-            unreliable_cells=tuple((lang, label) for lang, label in task.unreliable_cells),
-        )
+        return msgspec.convert(saved, cls)
 
 
 def custom_task(labels: tuple[str, ...], exclusive: bool = False, column: str | None = None) -> Task:

@@ -15,7 +15,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from polarkit.data.flags import names
 from polarkit.errors import UserError, without_traceback
 from polarkit.folders import read_json
+from polarkit.intervals import Interval, interval_of_mean
+from polarkit.reports.terminal import figure
 from polarkit.tasks import TASKS
+
+Estimate = tuple[float, Interval | None]
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
@@ -47,16 +51,20 @@ def matching(folder: Path, pattern: str) -> list[Path]:
     return found
 
 
-def figures(run: Path, args: argparse.Namespace) -> Iterator[tuple[tuple[str, ...], float]]:
-    """Each score under its column: (split, task, metric, language)."""
+def figures(run: Path, args: argparse.Namespace) -> Iterator[tuple[tuple[str, ...], Estimate]]:
+    """Each score and its interval, under its column: (split, task, metric, language)."""
     metrics = read_json(run / "metrics.json")
     for split in args.splits:
         for task, hard in metrics.get(split, {}).items():
             for track in filter(None, (hard, hard.get("soft"))):
+                ours = track["by_language"]
+                langs = [lang for lang in args.languages or () if lang in ours]
+                groups = {lang: [lang] for lang in langs} | {"mean": langs}
                 values = {
-                    lang: track["by_language"][lang] for lang in args.languages or () if lang in track["by_language"]
-                }
-                values |= {"mean": statistics.fmean(values.values())} if values else {"": track["score"]}
+                    name: (statistics.fmean(ours[lang] for lang in own), interval_of_mean(track, own))
+                    for name, own in groups.items()
+                    if own
+                } or {"": (track["score"], track.get("interval"))}
                 yield from (((split, task, track["metric"], lang), value) for lang, value in values.items())
 
 
@@ -79,10 +87,11 @@ def score_rows(args: argparse.Namespace) -> list[list[str]]:
     return rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows]
 
 
-def summary(values: list[float]) -> str:
+def summary(estimates: list[Estimate]) -> str:
+    values = [value for value, _ in estimates]
     if len(values) > 1:
         return f"{statistics.fmean(values):.3f} ± {statistics.stdev(values):.3f}"
-    return f"{values[0]:.3f}" if values else ""
+    return figure(*estimates[0]) if estimates else ""
 
 
 def confusion_rows(args: argparse.Namespace) -> list[list[str]]:

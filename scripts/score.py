@@ -41,7 +41,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     columns = Columns.from_args(args)
     task = TASKS.get(args.task) or own_task(args.labels, args.label_format, args.gold, args.pred, columns)
     scores = grade(task, args.gold, args.pred, columns)
-    print(json.dumps(summary(task, scores)) if args.json else score_table({"": scores}))
+    # The organisers' leaderboards have four decimals.
+    print(json.dumps(summary(task, scores)) if args.json else score_table({"gold": scores}, decimals=4))
 
 
 if __name__ == "__main__":

@@ -1,14 +1,17 @@
 """Seeded ensemble members on disk. Their truth is known, and they have stand-in weights that nothing loads."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
 from scipy.special import expit, softmax
 
 import ensemble
-from polarkit.folders import OutputFolder
+from polarkit.outputs import OutputFolder
 from polarkit.probabilities import Probabilities, read_probabilities, write_probabilities
+from polarkit.records import weights_hash
+from polarkit.runs import Run
 
 LANGUAGES = ("eng", "ita", "spa")
 
@@ -57,8 +60,10 @@ def write_run(folder, task, splits):
     write_probabilities(out.draft / "probabilities", splits)
     (out.draft / "model.safetensors").write_text(folder.name)
     (out.draft / "README.md").write_text("A card.")
-    out.seal({"format_version": 1, "task_definition": task.to_json(), "data": {"credit": "CC BY 4.0."}})
+    data = {"credit": "By us.", "license": "CC BY 4.0"}
+    out.seal(Run("tfidf", task, "raw", list(LANGUAGES), {}, None, data, weights_hash(out.draft), {}).to_json())
     out.publish()
+    shutil.rmtree(out.work)
     return folder
 
 

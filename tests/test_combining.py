@@ -14,8 +14,9 @@ from polarkit.combining.calibration import calibrate, fit_calibration
 from polarkit.combining.logistic import apply_logistic, fit_logistic
 from polarkit.combining.rows import Languages, Rows
 from polarkit.combining.rules import Method, Settings, fit_rules, join_rules
-from polarkit.combining.selection import METHODS, cross_fit, fitting_rows
+from polarkit.combining.selection import cross_fit, fitting_rows
 from polarkit.combining.thresholds import Floors
+from polarkit.records import METHODS
 from polarkit.tasks import TASKS, custom_task
 
 DETECT, PAIR, CLASSES = TASKS["polardetect"], custom_task(("a", "b")), custom_task(("x", "y", "z"), exclusive=True)

@@ -352,7 +352,7 @@ def test_the_data_check_counts_and_shows_no_text(tmp_path):
     train = [[1, "en", "secret", 1, 0], [2, "en", "Secret", 0, 0], [3, "es", "b", 1, 0], [4, "es", "b", 1, ""]]
     write(tmp_path / "train.csv", header, *train, [5, "en", "", 1, 0], [6, "en", "c", "", ""])
     write(tmp_path / "dev.csv", header, [7, "en", "secret", 1, 0], [8, "en", "", 0, 0])
-    report = " ".join(describe(load(tmp_path, "--labels", "rude,rare"), 0.25).split())
+    report = " ".join(describe(load(tmp_path, "--labels", "rude,rare"), {"train": 1, "validation": 0}).split())
     for expected in (
         "4 train, 2 validation",
         "eng 2 2 50.0% 0.0% spa 2 0 100.0% 0.0%",
@@ -361,7 +361,7 @@ def test_the_data_check_counts_and_shows_no_text(tmp_path):
         "train 2, with 1 contradictory texts (such as id 1)",
         "1 validation texts are also in train",
         "nothing can be learnt for: rare",
-        "Truncated: 25.0%",
+        "--max_length: 1 train (25.0%).",
     ):
         assert expected in report
     assert "secret" not in report.lower()

@@ -15,9 +15,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from polarkit.data.flags import Columns
+from polarkit.data.frames import posts_from_texts, with_languages
 from polarkit.data.ids import Occurrences
 from polarkit.data.languages import normalise
-from polarkit.data.sources import posts_from_texts, read_posts, stream_posts
+from polarkit.data.sources import read_posts, stream_posts
 from polarkit.data.writer import table_writer
 from polarkit.errors import UserError
 from polarkit.tasks import custom_task
@@ -165,7 +166,7 @@ def test_language_codes_and_file_names(tmp_path):
         save(tmp_path, "text\na\n", name)
     assert read_posts(str(tmp_path), TASK, Columns()).langs.tolist() == ["fra", "mya", "und", "spa"]
     assert read_posts(str(tmp_path / "my.csv"), TASK, Columns()).langs.tolist() == ["und"]
-    assert posts_from_texts(["a", None], TASK, "DE").langs.tolist() == ["deu", "deu"]
+    assert with_languages(posts_from_texts(["a", None]), "DE", "").langs.tolist() == ["deu", "deu"]
 
 
 def test_prediction_keeps_every_row(tmp_path, caplog):
@@ -173,7 +174,7 @@ def test_prediction_keeps_every_row(tmp_path, caplog):
     path = save(tmp_path, f"id,text,toxic\n1,a,1\n1,b,maybe\n,c,0\n,,\n2,,\n3,{long},\n")
     (posts,) = streamed(path)
     assert posts.texts.tolist() == ["a", "b", "c", "", long]
-    assert posts.ids.tolist() == ["1", "1", posts_from_texts("c", TASK).ids[0], "2", "3"]
+    assert posts.ids.tolist() == ["1", "1", posts_from_texts("c").ids[0], "2", "3"]
     np.testing.assert_array_equal(posts.gold[:, 0], [1, np.nan, 0, np.nan, np.nan])
     assert "duplicate id" in caplog.text and "'maybe'" in caplog.text
     with pytest.raises(UserError, match=r"line 3.*duplicate id"):
@@ -211,7 +212,7 @@ def test_random_texts_survive_any_dialect_and_chunk_size(tmp_path, seed):
     assert [text for posts, _ in chunks for text in posts.texts] == texts
     assert [int(n) for _, kept in chunks for n in kept["n"].to_pylist()] == list(range(60))
     ids = [name for posts, _ in chunks for name in posts.ids]
-    assert ids == posts_from_texts(texts, TASK).ids.tolist() and len(set(ids)) == 60
+    assert ids == posts_from_texts(texts).ids.tolist() and len(set(ids)) == 60
 
 
 def test_occurrences_equal_a_counter():

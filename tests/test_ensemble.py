@@ -16,11 +16,11 @@ from sklearn.metrics import f1_score
 
 from polarkit.combining.ensembles import Ensemble
 from polarkit.combining.members import load_member
-from polarkit.combining.selection import METHODS
 from polarkit.errors import UserError
 from polarkit.hub import Source, model_source
 from polarkit.probabilities import read_probabilities, write_probabilities
 from polarkit.publishing import push
+from polarkit.records import METHODS
 from polarkit.tasks import TASKS, custom_task
 
 PAIR, DETECT, POLAR = custom_task(("toxic", "spam")), TASKS["polardetect"], TASKS["polar"]

@@ -10,7 +10,7 @@ from tiny import polar_folder
 
 import predict
 import train
-from polarkit.combining.selection import METHODS
+from polarkit.records import METHODS
 from polarkit.tasks import TASKS
 
 POLAR = TASKS["polar"]

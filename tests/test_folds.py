@@ -58,6 +58,7 @@ def test_a_probe_scores_no_row_that_it_saw_though_all_folds_share_its_features(j
 
     monkeypatch.setattr(probe, "fit", lambda features, *rest: (seen.append(features), fit(features, *rest))[1])
     monkeypatch.setattr(probe.Model, "score", confess)
+    monkeypatch.setattr("polarkit.training.base_rates.FEW_EXAMPLES", 0)
     run = trained(tmp_path / "run", **job | {"model": "probe"}, backbone=job["model"], folds=3, refit=True)
     assert not any(probabilities(stored(run, split)).any() for split in ("train", "validation", "test"))
     assert sum(map(len, seen)) == 2 * (320 + 82) and confess(None, seen[-1], None).all()
@@ -87,7 +88,7 @@ def test_the_teachers_threshold_becomes_the_students_half(job, teacher):
 
     taught = Teacher(str(teacher / "ensemble"), TASKS["polar"])
     posts = read_posts(str(job["data"] / "train"), TASKS["polar"], Columns())
-    targets, weights = taught.teach(posts, posts.gold, 1.0)
+    targets, weights, _ = taught.teach(posts, posts.gold, 1.0)
     table = stored(teacher / "ensemble", "train").set_index("id").loc[posts.ids]
     np.testing.assert_allclose(targets, probabilities(table), atol=1e-6)
     best_answer = weights * targets / (weights * targets + 1 - targets)

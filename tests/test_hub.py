@@ -10,8 +10,9 @@ import pytest
 
 from polarkit import publishing
 from polarkit.errors import UserError
-from polarkit.folders import OutputFolder, content_hash, read_json, write_json
+from polarkit.folders import content_hash, read_json, write_json
 from polarkit.hub import PAIRING, dataset_folder, model_source, probabilities_hash, probabilities_source
+from polarkit.outputs import OutputFolder
 from polarkit.probabilities import Probabilities, write_probabilities
 from polarkit.reports.cards import write_run_card
 from polarkit.runs import Run
@@ -30,11 +31,22 @@ def finished_run(folder, seed=0, splits=("validation", "test")):
     write_probabilities(out.draft / "probabilities", tables)
     (out.draft / "model.safetensors").write_bytes(random.bytes(2000))
     weights = content_hash(out.draft, [out.draft / "model.safetensors"])
-    run = Run("tfidf", task, "raw", ["eng"], {}, None, {"rows": {"train": 9}, "credit": "CC BY 4.0."}, weights, {})
+    run = Run(
+        "tfidf",
+        task,
+        "raw",
+        ["eng"],
+        {},
+        None,
+        {"rows": {"train": 9}, "credit": "CC BY 4.0.", "license": "CC BY 4.0"},
+        weights,
+        {},
+    )
     write_json(out.draft / "metrics.json", {})
     write_run_card(out.draft, run, {})
     out.seal(run.to_json())
     out.publish()
+    shutil.rmtree(out.work)
     return folder
 
 

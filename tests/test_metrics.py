@@ -9,7 +9,8 @@ from sklearn.metrics import f1_score
 
 from polarkit import metrics
 from polarkit.information import icm_soft
-from polarkit.metrics import bootstrap_scores, headline, score_split, score_splits
+from polarkit.intervals import estimate_splits
+from polarkit.metrics import bootstrap_scores, headline, score_split
 from polarkit.probabilities import read_probabilities
 from polarkit.tasks import TASKS
 
@@ -57,13 +58,13 @@ def test_parts_and_splits_without_gold_or_probabilities_are_absent():
     assert list(score_split(POLAR, split)) == ["polardetect", "polartype"]
     assert list(score_split(POLAR, detector)) == ["polardetect"]
     splits = {"train": split.take(slice(0)), "validation": split, "test": replace(split, gold=split.gold * np.nan)}
-    assert list(json.loads(json.dumps(score_splits(POLAR, splits), allow_nan=False))) == ["validation"]
+    assert list(json.loads(json.dumps(estimate_splits(POLAR, splits), allow_nan=False))) == ["validation"]
 
 
 def test_the_score_is_ungated_and_the_gated_one_stands_beside_it():
     split = random_split(POLAR, langs=["eng"])
     pred = split.prob >= 0.5
-    scores = score_splits(POLAR, {"test": split})["test"]["polartype"]
+    scores = estimate_splits(POLAR, {"test": split})["test"]["polartype"]
     for key, decisions in (("score", pred), ("gated_score", pred & pred[:, :1])):
         assert scores[key] == pytest.approx(f1_score(split.gold[:, 1:6], decisions[:, 1:6], average="macro"))
 
@@ -72,7 +73,7 @@ def test_icm_soft_is_finite_where_a_class_never_occurs():
     gold = np.array([[0, 1, 0], [0, 0, 1], [0, 0, 1], [0, 0, 1.0]])
     # Any weight on the unseen class carries log2(rows) bits, in the prediction (times 2) and the union (times -3).
     pred = gold + np.array([[0, 0, 0], [0.2, 0, 0], [0, 0, 0], [0, 0, 0]])
-    assert icm_soft(gold, pred) == pytest.approx(icm_soft(gold, gold) - math.log2(4) / 4)
+    assert icm_soft(gold, pred).mean() == pytest.approx(icm_soft(gold, gold).mean() - math.log2(4) / 4)
 
 
 @pytest.mark.parametrize("name", ["polar", "implicitness", "custom-exclusive"])

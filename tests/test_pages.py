@@ -11,7 +11,7 @@ from sklearn.metrics import confusion_matrix, f1_score, precision_score, recall_
 
 from polarkit.data.posts import Posts
 from polarkit.errors import UserError
-from polarkit.metrics import score_splits
+from polarkit.intervals import estimate_splits
 from polarkit.reports.comparisons import beside_published, standings
 from polarkit.reports.diagnoses import reliability
 from polarkit.reports.mistakes import write_mistakes
@@ -20,6 +20,10 @@ from polarkit.tasks import custom_task
 
 POLAR = EVERY_KIND["polar"]
 MARKUP = "\"'><img src=x><script>document.title='ran'</script>{{ 7 * 7 }}&amp;"
+
+
+def report(path, task, title, splits, *rest):
+    write_report(path, task, title, splits, estimate_splits(task, splits), *rest)
 
 
 @pytest.fixture(scope="module")
@@ -61,8 +65,8 @@ def test_every_kind_of_task_gets_a_whole_report(show, name):
     task = EVERY_KIND[name]
     splits = {"validation": random_split(task, 7), "test": random_split(task, seed=1)}
     rival = {split: replace(rows, prob=rows.prob[::-1]) for split, rows in splits.items()}
-    page = show(write_report, task, "A run", splits, {"rival": rival})
-    metrics = score_splits(task, splits)
+    page = show(report, task, "A run", splits, {"rival": rival})
+    metrics = estimate_splits(task, splits)
     for split in ("test", "validation"):
         expected = [f"{part['score']:.3f}".replace("-", "−") for part in metrics[split].values()]
         assert page.locator(".big:visible").all_inner_texts() == expected
@@ -78,7 +82,7 @@ def test_every_kind_of_task_gets_a_whole_report(show, name):
 def test_cells_gaps_and_confusion_equal_scikit_learn(show):
     split = random_split(POLAR, 300)
     split.prob[split.langs == "spa", 3] = 0
-    page = show(write_report, POLAR, "A run", {"test": split})
+    page = show(report, POLAR, "A run", {"test": split})
     gold, pred, eng = split.gold[:, 1], split.prob[:, 1] >= 0.5, split.langs == "eng"
     cell = page.locator(".heat tr:has(th:text-is('eng')) td").nth(1)
     assert cell.inner_text().split() == [f"{f1_score(gold[eng], pred[eng]):.2f}", f"{gold[eng].sum():.0f}"]
@@ -93,15 +97,13 @@ def test_exclusive_classes_share_one_confusion_matrix(show):
     task = EVERY_KIND["custom-exclusive"]
     split = random_split(task)
     expected = confusion_matrix(split.gold.argmax(axis=1), split.prob.argmax(axis=1), labels=range(4))
-    assert (
-        numbers(show(write_report, task, "A run", {"test": split}).locator(".matrix td")) == expected.ravel().tolist()
-    )
+    assert numbers(show(report, task, "A run", {"test": split}).locator(".matrix td")) == expected.ravel().tolist()
 
 
 def test_a_split_without_gold_shows_what_was_predicted(show):
     split = random_split(POLAR)
     splits = {"train": split.take(slice(0)), "test": replace(split, gold=split.gold * np.nan), "validation": split}
-    page = show(write_report, POLAR, "A run", splits)
+    page = show(report, POLAR, "A run", splits)
     assert page.locator("label").all_inner_texts() == ["validation", "test"]
     page.click("label:text('test')")
     assert "no gold labels" in page.inner_text("main")
@@ -110,7 +112,7 @@ def test_a_split_without_gold_shows_what_was_predicted(show):
 
 def test_many_labels_all_reach_the_heat_map(show):
     task = custom_task(tuple(f"label{number}" for number in range(50)))
-    page = show(write_report, task, "A run", {"test": random_split(task, langs=["und"])})
+    page = show(report, task, "A run", {"test": random_split(task, langs=["und"])})
     assert (page.locator(".heat td").count(), page.locator("svg").count()) == (50, 36)
     assert "14 are left out" in page.inner_text("main")
 
@@ -119,7 +121,7 @@ def test_names_stay_text_and_the_report_holds_no_id(show):
     task = custom_task((MARKUP, "spam"))
     split = random_split(task, langs=[MARKUP, "eng"])
     splits = {"test": replace(split, ids="private-" + split.ids)}
-    page = show(write_report, task, MARKUP, splits, {MARKUP: splits}, [MARKUP])
+    page = show(report, task, MARKUP, splits, {MARKUP: splits}, [MARKUP])
     assert page.inner_text("h1") == page.inner_text(".notes li") == page.locator(".heat thead th").nth(1).inner_text()
     assert page.inner_text("h1") == MARKUP
     assert "private-" not in page.content()
@@ -144,7 +146,8 @@ def test_reliability_equals_scikit_learn():
 
 def test_published_scores_average_to_the_published_headlines():
     langs = "amh arb ben deu eng fas hau hin ita khm mya nep ori pan pol rus spa swa tel tur urd zho"
-    scores = {part.name: {"by_language": dict.fromkeys(langs.split(), 0.5)} for part in POLAR.parts}
+    ours = {"by_language": dict.fromkeys(langs.split(), 0.5), "interval_by_language": dict.fromkeys(langs.split())}
+    scores = {part.name: ours for part in POLAR.parts}
     means = [
         (len(rows) - 1, round(rows[-1].yeze, 3), round(rows[-1].best, 3))
         for rows in beside_published(POLAR, scores).values()

@@ -85,12 +85,13 @@ def test_the_scores_on_gold_are_those_of_score_py(job, tmp_path, capsys):
     run = trained(tmp_path / "run", **job | {"task": "polartype", "model": "tfidf"}, max_train_samples=30)
     capsys.readouterr()
     predict.main(flags(model=run, input=job["data"] / "test", submission=True, output=tmp_path / "out.zip"))
-    shown = {line.split()[0]: line.split()[-1] for line in capsys.readouterr().out.splitlines() if line.strip()}
+    shown = {line.split()[0]: line.split()[1:] for line in capsys.readouterr().out.splitlines() if line.strip()}
     score.main(flags(task="polartype", gold=job["data"] / "test", pred=tmp_path / "out.zip", json=True))
     official = json.loads(capsys.readouterr().out)
     assert 0 < official["score"] < 1
     for name, value in {"overall": official["score"], **official["by_language"]}.items():
-        assert shown[name] == f"{value:.4f}"
+        assert shown[name][0] == f"{value:.3f}"
+    assert " ".join(shown["overall"][1:]) == "[{:.3f}, {:.3f}]".format(*official["interval"])
 
 
 def test_an_ensemble_tokenizes_once_for_each_distinct_tokenizer(job, run, tmp_path, monkeypatch):
@@ -156,7 +157,7 @@ def test_a_damaged_run_gets_one_message_and_no_table(run, data, tmp_path, name, 
 
 
 def test_sigterm_leaves_no_half_written_table(run, data, tmp_path, monkeypatch):
-    monkeypatch.setattr("polarkit.reports.tally.Tally.add", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr("polarkit.intervals.Tally.add", lambda *_: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit, match="143"):
         predict.main(flags(model=run, input=data / "test", output=tmp_path / "scored.csv"))
     assert not list(tmp_path.iterdir())

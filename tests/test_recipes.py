@@ -58,7 +58,8 @@ def trainings(steps):
 
 
 def score_of(run_folder, split, task):
-    return f"{json.loads((run_folder / 'metrics.json').read_text())[split][task]['score']:.3f}"
+    score = json.loads((run_folder / "metrics.json").read_text())[split][task]
+    return "{:.3f} [{:.3f}, {:.3f}]".format(score["score"], *score["interval"])
 
 
 def test_yeze_runs_to_its_submissions_and_resumes(folder):

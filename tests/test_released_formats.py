@@ -14,7 +14,7 @@ from running import predicted, read
 
 import ensemble
 from polarkit.combining.ensembles import Ensemble
-from polarkit.metrics import score_splits
+from polarkit.intervals import estimate_splits
 from polarkit.probabilities import read_probabilities
 from polarkit.tasks import TASKS
 
@@ -30,7 +30,7 @@ def test_it_predicts_what_it_did(tmp_path, version, name):
 
 @pytest.mark.parametrize("name", ["run", "forest", "ensemble"])
 def test_its_probabilities_give_its_scores(name):
-    scores = score_splits(TASKS["polardetect"], read_probabilities(FROZEN / name / "probabilities"))
+    scores = estimate_splits(TASKS["polardetect"], read_probabilities(FROZEN / name / "probabilities"))
     saved = read(FROZEN / name, "metrics")
     for split in ("train", "validation", "test"):
         assert scores[split]["polardetect"]["score"] == pytest.approx(saved[split]["polardetect"]["score"])

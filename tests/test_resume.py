@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from filelock import FileLock
 from running import trained
 from tiny import polar_folder, tiny_backbone
 
@@ -157,18 +156,9 @@ def test_a_backbone_may_move_but_not_change(job, whole, tmp_path, monkeypatch, c
 def test_a_kill_before_the_tidying_up_does_not_cost_the_next_run_its_weights(job, tmp_path, monkeypatch):
     job = job | {"max_steps": 2, "folds": 2, "overwrite_output_dir": True}
     with monkeypatch.context() as killed:
-        killed.setattr(workspace.Workspace, "discard", lambda _: None)
+        killed.setattr(workspace.Workspace, "_release", lambda own: own._lock.release())
         wanted = contents(trained(tmp_path / "run", **job))
     assert contents(trained(tmp_path / "run", **job)) == wanted
-
-
-def test_a_second_process_leaves_the_folder_to_the_first(job, tmp_path, monkeypatch):
-    monkeypatch.setattr(workspace, "LOCK_SECONDS", 0)
-    with FileLock(tmp_path / "unfinished" / "lock"):
-        (tmp_path / "unfinished" / "settings.json").write_text("{}")
-        with pytest.raises(SystemExit, match="Another process is training"):
-            trained(tmp_path, **job, overwrite_output_dir=True)
-    assert (tmp_path / "unfinished" / "settings.json").read_text() == "{}"
 
 
 def test_a_stop_during_the_last_scoring_costs_no_training(job, tmp_path, monkeypatch, capsys):

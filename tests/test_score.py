@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -16,13 +17,17 @@ from random_splits import EVERY_KIND, random_split
 from sklearn.metrics import f1_score
 
 from polarkit.errors import UserError
-from polarkit.metrics import score_split
+from polarkit.intervals import estimate_split
 from polarkit.probabilities import read_probabilities, write_probabilities
 from polarkit.submissions import write_submission
 from scripts import score
 
 POLAR, TYPE = EVERY_KIND["polar"], EVERY_KIND["polartype"]
 ORACLE_CASES = Path(os.environ.get("POLARKIT_ORACLE_CASES", Path(__file__).with_name("pyevall_cases.jsonl")))
+
+
+def ungated(task, split):
+    return estimate_split(task, split, gated=False)
 
 
 @pytest.fixture
@@ -79,7 +84,7 @@ def test_polar_zips_have_the_official_layout_and_ungated_decisions(tmp_path, pol
 @pytest.mark.parametrize("output", ["out.zip", "folder"])
 def test_a_submission_gets_exactly_the_scores_of_metrics_json(tmp_path, run, polar, output):
     split, gold = polar
-    expected = score_split(POLAR, split)
+    expected = ungated(POLAR, split)
     paths = write_submission(tmp_path / output, POLAR, split.take(slice(None, None, -1)))
     joint = run("polar", gold, tmp_path / output)
     assert {part: joint[part] for part in expected} == expected
@@ -94,10 +99,10 @@ def test_tables_probability_datasets_and_gold_itself_can_be_scored(tmp_path, run
     split, gold = polar
     plain = replace(split, pred=None)
     table = prediction_table(tmp_path / "scored.csv", POLAR, split)
-    assert run("polartype", gold, table) == score_split(POLAR, plain)["polartype"]
+    assert run("polartype", gold, table) == ungated(POLAR, plain)["polartype"]
     for rows in (split, plain):
         write_probabilities(tmp_path, {"test": rows})
-        assert run("polarmanifest", gold, tmp_path / "test.parquet") == score_split(POLAR, rows)["polarmanifest"]
+        assert run("polarmanifest", gold, tmp_path / "test.parquet") == ungated(POLAR, rows)["polarmanifest"]
     assert run("polar", gold, gold)["score"] == 1
 
 
@@ -109,7 +114,7 @@ def test_some_languages_are_scored_only_when_named(tmp_path, run, polar):
         run("polartype", gold, part)
     table = prediction_table(tmp_path / "scored.csv", POLAR, replace(split, prob=split.pred * 1.0))
     for source, pred in ((gold, part), (gold, whole), (gold, table), (gold / "spa.csv", whole)):
-        assert run("polartype", source, pred, "--languages", "es") == score_split(POLAR, spanish)["polartype"]
+        assert run("polartype", source, pred, "--languages", "es") == ungated(POLAR, spanish)["polartype"]
 
 
 @pytest.mark.parametrize(
@@ -204,7 +209,7 @@ def test_detests_submissions_and_tables_against_the_corpus_layout(tmp_path, run,
     if name == "implicitness":
         hard, soft = [i > 0.5, (s > 0.5) & (i < 0.5), s < 0.5], [s * i, s * (1 - i), 1 - s]
     split = replace(split, gold=np.array(hard, np.float32).T, soft=np.array(soft).T)
-    expected = score_split(task, split)[name]
+    expected = ungated(task, split)[name]
 
     [hard_zip], [soft_zip] = (write_submission(tmp_path / "out", task, split, soft=x, team="Us") for x in (False, True))
     with zipfile.ZipFile(hard_zip) as archive:
@@ -262,7 +267,7 @@ def test_real_submissions_get_the_scores_of_their_probabilities(tmp_path, run, s
     split = read_probabilities(shared_data / "probabilities" / "xlmr-paper")["validation"]
     write_submission(tmp_path, POLAR, split)
     result = run("polar", shared_data / "polar" / "dev", tmp_path)
-    assert {part.name: result[part.name] for part in POLAR.parts} == score_split(POLAR, split)
+    assert {part.name: result[part.name] for part in POLAR.parts} == ungated(POLAR, split)
 
 
 def test_the_script_prints_a_table_from_anywhere_without_torch(tmp_path, polar):
@@ -279,5 +284,5 @@ def test_the_script_prints_a_table_from_anywhere_without_torch(tmp_path, polar):
         "test",
     ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert done.stdout.splitlines()[-1].split() == ["overall", "1.0000", "1.0000", "1.0000"]
+    assert re.search(r"^overall( +1\.0000 \[0\.\d{4}, 1\.0000\]){3}$", done.stdout, re.MULTILINE)
     assert " torch" not in done.stderr

@@ -158,7 +158,7 @@ def test_a_damaged_file_is_named(tmp_path):
 
 
 def test_accents_count_the_same_however_they_are_stored():
-    from polarkit.data.splits import text_keys
+    from polarkit.data.copies import text_keys
     from polarkit.models.ngrams import count_ngrams
 
     composed, apart = "la canci\u00f3n del a\u00f1o", "la cancio\u0301n del an\u0303o"

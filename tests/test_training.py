@@ -120,6 +120,7 @@ def test_the_best_epoch_is_saved_and_patience_ends_the_run(job, tmp_path, monkey
         return split
 
     monkeypatch.setattr(Learner, "validate", worse_after_two)
+    monkeypatch.setattr("polarkit.training.base_rates.FEW_EXAMPLES", 0)
     run = trained(tmp_path / "run", **job | {"max_steps": None}, num_train_epochs=9, patience=2, tokens_per_step=1024)
     assert len(kept) == 4
     assert read(run, "history")["model"]["best_epoch"] == 2

@@ -13,19 +13,17 @@ from polarkit import hub
 from polarkit.combining.members import find_pinned
 from polarkit.combining.rows import Languages
 from polarkit.combining.rules import Rule
-from polarkit.errors import UserError
-from polarkit.folders import read_record
+from polarkit.data.languages import respelled
 from polarkit.models.trees import Forest
 from polarkit.probabilities import in_label_order
+from polarkit.records import ENSEMBLE_RECORD, damaged, read_record, weights_hash
 from polarkit.tasks import Task
-
-ENSEMBLE_RECORD = "ensemble.json"
-# The newest that is read. A record states the oldest format that describes it, so that earlier releases open it too.
-FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
 class Ensemble:
+    """A fitted rule, and the members that it combines."""
+
     rule: Rule
     # For each member: its "name", the "labels" that are taken from it, and its pin.
     members: list[dict[str, Any]]
@@ -74,24 +72,34 @@ class Ensemble:
             "member_thresholds": rule.member_thresholds,
             "stackers": rule.stackers,
             "forests": list(rule.forests),
+            "weights_hash": weights_hash(folder),
         }
 
     @classmethod
     def read(cls, folder: Path) -> "Ensemble":
-        record = read_record(folder / ENSEMBLE_RECORD, FORMAT_VERSION)
+        record = _with_current_languages(read_record(folder / ENSEMBLE_RECORD))
         try:
-            rule = Rule(
-                Task.from_json(record["task_definition"]),
-                member_calibration=record["calibration"]["members"],
-                calibration=record["calibration"]["result"],
-                forests={name: Forest.from_arrays(load_file(_forest_file(folder, name))) for name in record["forests"]},
-                **{
-                    name: record[name] for name in ("methods", "weights", "member_thresholds", "stackers", "thresholds")
-                },
-            )
-            return cls(rule, record["members"])
-        except (KeyError, TypeError, SafetensorError) as error:
-            raise UserError(f"The ensemble in {folder} is damaged ({error!r}). Restore it, or fit it again.") from None
+            forests = {name: Forest.from_arrays(load_file(_forest_file(folder, name))) for name in record["forests"]}
+        except (KeyError, FileNotFoundError, SafetensorError) as error:
+            raise damaged(folder / ENSEMBLE_RECORD, repr(error)) from None
+        rule = Rule(
+            Task.from_json(record["task_definition"]),
+            member_calibration=record["calibration"]["members"],
+            calibration=record["calibration"]["result"],
+            forests=forests,
+            **{name: record[name] for name in ("methods", "weights", "member_thresholds", "stackers", "thresholds")},
+        )
+        return cls(rule, record["members"])
+
+
+def _with_current_languages(record: dict[str, Any]) -> dict[str, Any]:
+    calibration = record["calibration"]
+    by_label = [record["thresholds"], record["stackers"], calibration["result"]]
+    for fits in (*by_label, *calibration["members"], *record["member_thresholds"]):
+        for fit in fits.values():
+            if "by_language" in fit:
+                fit["by_language"] = respelled(fit["by_language"])
+    return record
 
 
 def _forest_file(folder: Path, part_name: str) -> Path:

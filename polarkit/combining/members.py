@@ -10,9 +10,10 @@ import numpy as np
 
 from polarkit import hub
 from polarkit.errors import UserError
-from polarkit.folders import content_hash, read_json
+from polarkit.folders import content_hash
 from polarkit.metrics import language_rows
 from polarkit.probabilities import Probabilities, in_label_order, read_probabilities
+from polarkit.records import Terms, listed_files, read_record, record_path, terms_of
 from polarkit.tasks import TASKS, Task, custom_task
 
 # These can be edited, or given test labels, without changing what a member predicts or what was fitted on it.
@@ -29,8 +30,7 @@ class Member:
     # What the user called it, and where its parquet files are.
     ref: str
     folder: Path
-    # The source and licence of its data.
-    credit: str | None = None
+    terms: Terms
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -42,18 +42,15 @@ class Member:
 
 def load_member(ref: str) -> Member:
     source, folder = hub.probabilities_source(ref)
-    task = credit = None
-    if source and (file := hub.record_path(source.folder)):
-        record = read_json(file)
-        try:
-            task, credit = Task.from_json(record["task_definition"]), record.get("data", record).get("credit")
-        except (KeyError, TypeError):
-            raise UserError(f"{file} does not define a task. Restore it from a copy, or make it again.") from None
+    task, terms = None, Terms(None)
+    if source and (file := record_path(source.folder)):
+        record = read_record(file)
+        task, terms = Task.from_json(record["task_definition"]), terms_of(record)
     name = ref
     if Path(ref).exists():
         path = Path(os.path.abspath(ref))
         name = path.parent.name if path.name == "probabilities" else path.name
-    return Member(name, task, read_probabilities(folder), source, ref, folder, credit)
+    return Member(name, task, read_probabilities(folder), source, ref, folder, terms)
 
 
 def load_members(refs: Sequence[str]) -> list[Member]:
@@ -119,7 +116,7 @@ def find_pinned(pinned: dict[str, Any], ensemble: hub.Source) -> hub.Source:
             "The author must push the members, and fit the ensemble on their Hub ids."
         )
     folder = (ensemble.folder.resolve() / pinned["path"]).resolve()
-    if hub.record_path(folder) is None:
+    if record_path(folder) is None:
         raise UserError(
             f"{owner} needs its member {name} at {folder}, and it is not there. "
             "Move an ensemble and its members together, or run ensemble.py again."
@@ -133,9 +130,9 @@ def find_pinned(pinned: dict[str, Any], ensemble: hub.Source) -> hub.Source:
 
 
 def _model_hash(folder: Path) -> str:
-    record = hub.record_path(folder)
+    record = record_path(folder)
     assert record is not None
-    names = {record.name, *read_json(record).get("files", [])} - UNPINNED
+    names = {record.name, *listed_files(record)} - UNPINNED
     return content_hash(folder, [folder / name for name in names if (folder / name).is_file()])
 
 

@@ -7,8 +7,10 @@ import numpy as np
 from polarkit.combining.calibration import MIN_EXAMPLES, enough
 from polarkit.combining.rules import Settings
 from polarkit.data.tables import listing
+from polarkit.intervals import share_interval
 from polarkit.metrics import Counts, count_by_language, language_rows
 from polarkit.probabilities import Probabilities
+from polarkit.reports.terminal import figure
 
 
 def caveats(settings: Settings, splits: dict[str, Probabilities]) -> list[str]:
@@ -23,8 +25,8 @@ def caveats(settings: Settings, splits: dict[str, Probabilities]) -> list[str]:
     rare = [label for label, column in zip(task.labels, gold.T, strict=True) if not enough(column)]
     if rare and task.kind != "exclusive" and (settings.thresholds != "global" or settings.floors):
         notes.append(
-            f"Too few positives or negatives (under {MIN_EXAMPLES}) to calibrate or to set a threshold, "
-            f"so these keep 0.5: {listing(rare)}."
+            f"Too few positives or negatives (under {MIN_EXAMPLES}) to calibrate, so these have rough thresholds: "
+            f"{listing(rare)}."
         )
     for name, split in splits.items():
         if silent := int((np.isnan(split.prob) & ~np.isnan(split.gold)).any(axis=1).sum()):
@@ -46,7 +48,11 @@ def _operating_point(settings: Settings, label: str, counts: Counts, languages: 
     if total.positives.item() < MIN_EXAMPLES:
         return f"{label}: too few positives ({total.positives.item()}) to tell its precision or recall."
     reached = {"precision": total.precision.item(), "recall": total.recall.item()}
-    note = f"{label}: precision {reached['precision']:.2f} and recall {reached['recall']:.2f} on held-out rows"
+    precision, recall = (
+        figure(share, share_interval(total.hits.item(), among.item()), decimals=2)
+        for share, among in zip(reached.values(), (total.predicted, total.positives), strict=True)
+    )
+    note = f"{label}: precision {precision} and recall {recall} on held-out rows"
     note += f" ({total.predicted.item():,} flagged)"
     if short := [f"--min_{name}" for name, floor in vars(settings.floors).items() if floor and reached[name] < floor]:
         note += f", short of {' and '.join(short)}"

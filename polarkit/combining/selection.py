@@ -11,9 +11,9 @@ from polarkit.combining.rules import Method, Rule, Settings, calibrate_members, 
 from polarkit.combining.thresholds import Floors
 from polarkit.metrics import bootstrap_scores, score_split
 from polarkit.probabilities import Probabilities
+from polarkit.records import METHODS
 from polarkit.tasks import Task
 
-METHODS = ("soft", "weighted", "hard", "stack", "stack-forest")
 FOLDS = 5
 ROUNDS = 200
 # On fewer labelled rows, the standard error is itself too uncertain to justify a move.

@@ -7,7 +7,7 @@ import numpy as np
 
 from polarkit.combining.calibration import enough, fit_scaling, scale
 from polarkit.combining.rows import Languages, Rows
-from polarkit.cuts import counts_by_cut, expected_best
+from polarkit.cuts import counts_by_cut, cut_that_flags, expected_best, is_starved
 from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.metrics import Counts, overall_score
 from polarkit.tasks import Task
@@ -60,7 +60,11 @@ def fit_thresholds(
         for label, column in zip(part.labels, task.columns(part.labels), strict=True):
             spoken = ~np.isnan(prob[:, column])
             scores, truth, languages = prob[spoken, column], rows.gold[spoken, column], rows.languages.take(spoken)
-            if not (enough(truth) if floors or way != "global" else len(truth)):
+            if not len(truth):
+                continue
+            if (floors or way != "global") and not enough(truth):
+                if (cut := _on_few_examples(way, scores, truth, languages, floors)) != HALF["pooled"]:
+                    thresholds[label] = {"pooled": cut, "by_language": {}}
                 continue
             known = ~np.isnan(truth)
             labelled = scores[known], truth[known], languages.take(known)
@@ -81,6 +85,18 @@ def fit_thresholds(
             pooled = cuts[UNKNOWN_LANGUAGE]
             thresholds[label] = {"pooled": pooled, "by_language": {k: cut for k, cut in cuts.items() if cut != pooled}}
     return thresholds
+
+
+def _on_few_examples(way: str, scores: np.ndarray, truth: np.ndarray, languages: Languages, floors: Floors) -> float:
+    """A handful of positives can't place a cut, but they do say about how many rows to flag."""
+    cut, known = HALF["pooled"], ~np.isnan(truth)
+    positives = (truth >= 0.5).sum()
+    if way == "calibrated" and is_starved((scores[known] >= cut).sum(), positives):
+        cut = cut_that_flags(scores[known], positives, otherwise=cut)
+    if floors and known.any():
+        chance = scale(fit_scaling(scores[known], truth[known], languages.take(known)), scores, languages)
+        cut = _within(floors, cut, scores, chance, truth)
+    return cut
 
 
 def _tuned(part: Task, scores: np.ndarray, truth: np.ndarray, languages: Languages) -> float:

@@ -1,13 +1,14 @@
 """The data check that comes before training. It counts, and never prints a text, because logs get shared."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 
 import numpy as np
 
 from polarkit.data.corpus import Corpus
-from polarkit.data.posts import Posts
-from polarkit.data.splits import encode, text_keys
+from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts
+from polarkit.data.splits import encode
 from polarkit.data.tables import aligned, listing
 from polarkit.errors import UserError
 
@@ -15,8 +16,8 @@ MOST_LINES = 30
 MOST_COLUMNS = 12
 
 
-def describe(corpus: Corpus, truncated_share: float | None = None) -> str:
-    """Rows, label rates and doubts. Raises where training could teach nothing."""
+def describe(corpus: Corpus, truncated: Mapping[str, int] | None = None) -> str:
+    """Rows, label rates and doubts. `truncated` counts by split. Raises where training could teach nothing."""
     task = corpus.task
     splits = {"train": corpus.train, "validation": corpus.validation, "test": corpus.test}
     splits = {name: posts for name, posts in splits.items() if len(posts)}
@@ -39,8 +40,16 @@ def describe(corpus: Corpus, truncated_share: float | None = None) -> str:
     if corpus.extra is not None:
         used = len(corpus.training_rows(corpus.train, corpus.validation)) - len(corpus.train)
         findings.append(f"Extra rows: {used:,} used, {len(corpus.extra) - used:,} left out as tied to held-out rows.")
-    if truncated_share is not None:
-        findings.append(f"Truncated: {truncated_share:.1%} of the training texts are longer than --max_length.")
+    for name, posts in splits.items() if UNKNOWN_LANGUAGE not in langs else ():
+        if unseen := {
+            lang: rows for lang, rows in Counter(posts.langs).items() if lang not in (*langs, UNKNOWN_LANGUAGE)
+        }:
+            findings.append(
+                f"{sum(unseen.values()):,} {name} rows are in a language that train lacks: {listing(unseen)}."
+            )
+    if truncated is not None:
+        counts = (f"{count:,} {name} ({count / len(splits[name]):.1%})" for name, count in truncated.items() if count)
+        findings.append(f"Truncated, as longer than --max_length: {', '.join(counts) or 'none'}.")
 
     sizes = ", ".join(f"{len(posts):,} {name}" for name, posts in splits.items())
     kinds = {"binary": "one binary label", "exclusive": f"{len(task.labels)} exclusive classes"}
@@ -73,27 +82,24 @@ def _counts(posts: Posts, codes: np.ndarray, size: int) -> tuple[np.ndarray, np.
 
 
 def _repeats(splits: dict[str, Posts]) -> Iterator[str]:
-    keys = {name: text_keys(posts.texts) for name, posts in splits.items()}
+    copies = {name: posts.column("copies") for name, posts in splits.items()}
     duplicates = []
     for name, posts in splits.items():
-        order = np.argsort(keys[name])
-        order = order[keys[name][order] != 0]
-        _, starts, sizes = np.unique(keys[name][order], return_index=True, return_counts=True)
+        order = np.argsort(copies[name])
+        _, starts, sizes = np.unique(copies[name][order], return_index=True, return_counts=True)
         if len(starts) < len(order):
             gold = posts.gold[order]
             torn = (np.fmax.reduceat(gold, starts) > np.fmin.reduceat(gold, starts)).any(axis=1)
             ids = f" (such as id {min(posts.ids[order[np.repeat(torn, sizes)]])})" if torn.any() else ""
             duplicates.append(f"{name} {len(order) - len(starts):,}, with {torn.sum():,} contradictory texts{ids}")
-        if empty := len(posts) - len(order):
+        if empty := sum(not text.strip() for text in posts.texts):
             yield f"Empty texts in {name}: {empty:,}. They are scored like any other."
     yield f"Duplicate rows: {'; '.join(duplicates) or 'none'}."
 
     overlaps = []
     for first, second in combinations(splits, 2):
-        # np.isin takes ten times as long a row on a million hashes as on a hundred thousand.
-        known, sought = np.sort(keys[first]), np.sort(keys[second][keys[second] != 0])
-        if texts := (np.searchsorted(known, sought, "right") > np.searchsorted(known, sought)).sum():
-            overlaps.append(f"{texts:,} {second} texts are also in {first}")
+        if texts := np.isin(copies[second], copies[first], kind="table").sum():
+            overlaps.append(f"{texts:,} {second} texts are also in {first}, as they are or as retweets and the like")
         ours, theirs = splits[first].groups, splits[second].groups
         if ours is not None and theirs is not None and (groups := set(ours).intersection(theirs) - {""}):
             overlaps.append(f"{len(groups):,} {second} groups are also in {first}")

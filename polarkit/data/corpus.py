@@ -2,24 +2,26 @@
 
 import argparse
 import hashlib
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from polarkit.data.copies import copy_groups
 from polarkit.data.download import REPOSITORY, polar_folder
 from polarkit.data.flags import Columns
 from polarkit.data.formats import ROWS_PER_CHUNK
 from polarkit.data.ids import given_ids
 from polarkit.data.labels import has_label, infer_task, voted_labels
-from polarkit.data.languages import WITHOUT_MANIFESTATIONS, normalise
+from polarkit.data.languages import POLAR_ID, WITHOUT_MANIFESTATIONS, normalise
 from polarkit.data.layouts import SPLIT_NAMES, files_to_score, files_to_train, locate, subtask_folders
-from polarkit.data.posts import Posts, concatenate
-from polarkit.data.sources import Reader, file_tables, in_languages, label_names, merge_subtasks, no_rows
-from polarkit.data.splits import assign_folds, sample, stratify, text_keys
-from polarkit.data.tables import Table, listing
+from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, concatenate
+from polarkit.data.sources import Reader, file_tables, in_languages, label_names, merge_subtasks, no_rows, read_tables
+from polarkit.data.splits import assign_folds, sample, stratify
+from polarkit.data.tables import Table, listing, plain
 from polarkit.errors import UserError
 from polarkit.tasks import TASKS, Task
 
@@ -33,6 +35,8 @@ POLAR_CREDIT = (
 
 @dataclass(frozen=True)
 class Corpus:
+    """A run's three splits, and what is known of where they came from."""
+
     task: Task
     train: Posts
     validation: Posts
@@ -52,15 +56,21 @@ class Corpus:
         """`own`, plus the extra rows that give away nothing of `held_out`, validation or test."""
         if self.extra is None:
             return own
-        train, *scored = self.unsampled or (self.train, self.validation, self.test)
+        train, *scored = self.unsampled
         scored.append(held_out)
-        keys = np.concatenate([text_keys(posts.texts) for posts in scored])
+        held = np.concatenate([posts.column("copies") for posts in scored])
         groups = {group for posts in scored if posts.groups is not None for group in posts.groups} - {""}
-        # A translation of a held-out row's twin or relative gives away as much as one of the row itself.
-        tied = np.isin(text_keys(train.texts), keys) | _among(train.column("groups"), groups)
+        # A translation of a held-out row's copy or relative gives away as much as one of the row itself.
+        tied = np.isin(train.column("copies"), held) | _among(train.column("groups"), groups)
         ids = {*train.ids[tied], *(name for posts in scored for name in posts.ids)}
-        copies = np.isin(text_keys(self.extra.texts), keys)
-        return concatenate([own, self.extra.take(~(copies | _among(self.extra.column("groups"), ids)))])
+        extra_copies, own_copies = self._copies_with_extra
+        copied = np.isin(extra_copies, own_copies[np.isin(concatenate(self.unsampled).column("copies"), held)])
+        return concatenate([own, self.extra.take(~(copied | _among(self.extra.column("groups"), ids)))])
+
+    @cached_property
+    def _copies_with_extra(self) -> list[np.ndarray]:
+        """Numbered apart from the splits' own `copies`, so that extra rows never change a split or a fold."""
+        return copy_groups([self.extra, concatenate(self.unsampled)]) if self.extra is not None else []
 
     def folds(self, posts: Posts, k: int) -> np.ndarray:
         """The fold of each of `posts`, which are `train`, or `train` followed by `validation`.
@@ -88,6 +98,7 @@ def load_corpus(args: argparse.Namespace) -> Corpus:
     columns = Columns.from_args(args)
     path = locate(args.data, columns) if args.data else polar_folder()
     task, read_as, splits = _read_splits(path, named, columns, args)
+    splits = [replace(posts, copies=own) for posts, own in zip(splits, copy_groups(splits), strict=True)]
     source = args.data or "The POLAR data"
 
     notes: list[str] = []
@@ -109,9 +120,7 @@ def load_corpus(args: argparse.Namespace) -> Corpus:
         parts = stratify(train, [1 - sum(shares.values()), *shares.values()])
         made = {name: train.take(parts == part) for part, name in enumerate(shares, 1)}
         train, validation, test = train.take(parts == 0), made.get("validation", validation), made.get("test", test)
-        notes.append(
-            f"Split off {' and '.join(made)}, by label and language, with identical texts and groups together."
-        )
+        notes.append(f"Split off {' and '.join(made)}, by label and language, with copies and groups together.")
 
     # Rows are chosen before the labels are narrowed to the task's, so that all POLAR tasks choose the same.
     unsampled = train, validation, test
@@ -199,14 +208,38 @@ def _read_extra(source: str, task: Task, columns: Columns) -> Posts:
     parts = []
     reader = Reader(task, columns, unique_ids=False, checked=task)
     for table in tables:
-        flags = {name: getattr(columns, name) for name in ("text_column", "id_column", "language_column")}
-        flags = {name: given for name, given in flags.items() if given and table.find(given)}
-        reader.columns = Columns(**flags, blank_is_zero=columns.blank_is_zero)
+        reader.columns = replace(_columns_in(table, columns), group_column=None)
         posts = reader.convert(table)
         origin = table.find("source_id")
         origins = np.array(given_ids(table, origin), object) if origin else posts.ids
         parts.append(replace(posts, groups=np.where(origins == "", posts.ids, origins)))
     return concatenate(parts)
+
+
+def _columns_in(table: Table, columns: Columns) -> Columns:
+    """The flags describe --data. Another file need not have the columns that they name."""
+    named = {role: getattr(columns, role) for role in ("text_column", "id_column", "language_column", "group_column")}
+    absent = [role for role, name in named.items() if name and plain(name) != "none" and not table.find(name)]
+    unset: dict[str, Any] = dict.fromkeys(absent)
+    return replace(columns, **unset)
+
+
+def read_unlabelled(source: str, corpus: Corpus, columns: Columns) -> Posts:
+    """Texts for a teacher to label, without those in another language than --languages or in a held-out group."""
+    wanted = {UNKNOWN_LANGUAGE, *map(normalise, columns.languages or ())}
+    reader, parts = Reader(None, columns, unique_ids=False), []
+    held_out = {group for posts in corpus.unsampled[1:] if posts.groups is not None for group in posts.groups} - {""}
+    for table in read_tables(source, columns):
+        reader.columns = _columns_in(table, columns)
+        posts = reader.convert(table)
+        kept = _has_text(posts) & (_among(posts.langs, wanted) if columns.languages else True)
+        parts.append(posts.take(kept if posts.groups is None else kept & ~_among(posts.groups, held_out)))
+    if not sum(map(len, parts)):
+        raise no_rows(source, columns)
+    posts = concatenate(parts)
+    unknown = np.full((len(posts), len(corpus.task.labels)), np.nan, np.float32)
+    # Only --extra_train names the rows that it came from. Here an id that is also a held-out row's is a coincidence.
+    return replace(posts, gold=unknown, groups=np.full(len(posts), "", object))
 
 
 def _narrow(posts: Posts, read_as: Task, task: Task) -> Posts:
@@ -220,9 +253,12 @@ def _labelled(posts: Posts) -> np.ndarray:
     return ~np.isnan(posts.gold).all(axis=1)
 
 
+def _has_text(posts: Posts) -> np.ndarray:
+    return np.array([bool(text.strip()) for text in posts.texts], bool)
+
+
 def _usable(posts: Posts, name: str, notes: list[str]) -> Posts:
-    has_text = np.array([bool(text.strip()) for text in posts.texts], bool)
-    labelled = _labelled(posts)
+    has_text, labelled = _has_text(posts), _labelled(posts)
     for lacking, what in ((~has_text, "text"), (has_text & ~labelled, "known label")):
         if lacking.any():
             notes.append(f"Left out {lacking.sum():,} {name} rows with no {what}.")
@@ -233,7 +269,8 @@ def _fingerprint(splits: Sequence[Posts]) -> str:
     digest = hashlib.sha256()
     for posts in splits:
         for name, column in vars(posts).items():
-            if column is not None:
+            # The copies follow from the texts.
+            if column is not None and name != "copies":
                 digest.update(f"{name} {len(column)}".encode())
                 # In pieces, since one string of all the texts would double the memory in use.
                 for start in range(0, len(column), ROWS_PER_CHUNK):
@@ -248,8 +285,9 @@ def _fingerprint(splits: Sequence[Posts]) -> str:
 
 def _credit(task: Task, train: Posts) -> str | None:
     # POLAR's ids show where rows come from, whichever task they are used for.
-    if any(re.fullmatch("[a-z]{3}_[0-9a-f]{32}", name) for name in train.ids[:1000]):
-        return POLAR_CREDIT
+    for name, lang in zip(train.ids[:1000], train.langs, strict=False):
+        if (found := POLAR_ID.fullmatch(name)) and lang in (found[1], UNKNOWN_LANGUAGE):
+            return POLAR_CREDIT
     if task.campaign == "polar":
         return "Data in POLAR's layout. Any of it that comes from POLAR is under CC BY-NC-SA 4.0."
     if task.campaign == "detests":

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from polarkit.data.copies import linked
 from polarkit.data.labels import Complaint, read_columns
 from polarkit.data.posts import Posts
-from polarkit.data.splits import linked
 from polarkit.data.tables import Table
 
 VOTED_COLUMNS = ("stereotype", "implicit")

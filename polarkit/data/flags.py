@@ -15,6 +15,7 @@ class Columns:
     id_column: str | None = None
     language_column: str | None = None
     group_column: str | None = None
+    language: str | None = None
     languages: tuple[str, ...] | None = None
     encoding: str = "utf-8"
     input_format: str | None = None
@@ -40,7 +41,8 @@ def add_column_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reading files").add_argument
     add("--text_column", help="needed only if it has no usual name, such as text, tweet, comment or message")
     add("--id_column", help="default: id. With none, or without such a column, ids are hashes of the texts")
-    add("--language_column", help="default: lang or language, else a file name such as eng.csv; none ignores it")
+    add("--language_column", help="default: lang or language; none ignores it")
+    add("--language", help="of the rows that name none, as in eng, en or English")
     add("--languages", type=names, help="read only these, as in eng,spa or en,es")
     add("--encoding", help="for a file in a legacy code page, such as cp1252; UTF-8 and UTF-16 need no flag")
     add("--input_format", choices=("csv", "jsonl", "lines"), help="for standard input, or a misleading extension")

@@ -28,7 +28,7 @@ STDIN = Path("-")
 MAX_TEXT_LENGTH = 1_000_000
 MAX_LINE_LENGTH = 100_000_000
 ROWS_PER_CHUNK = 8192
-CHARACTERS_PER_CHUNK = 8_000_000
+CHARACTERS_PER_CHUNK = 2_000_000
 DELIMITERS = (",", "\t", ";", "|")
 FORMATS = {
     **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
@@ -57,7 +57,7 @@ def read_file(
         return _workbook(file, columns, expected, rows_per_chunk)
 
     lines = _lines(file, name, columns.encoding)
-    head = list(islice(lines, HEAD_ROWS))
+    head = _head(lines)
     if not "".join(head).strip() and kind == "csv":
         raise UserError(f"{name} is empty. It needs a header row, then a row for each post.")
     if head and head[0].count("\0") > len(head[0]) / 4:
@@ -100,6 +100,16 @@ def _lines(file: Path, name: str, encoding: str) -> Iterator[str]:
             ) from None
     if rest:
         yield rest
+
+
+def _head(lines: Iterator[str]) -> list[str]:
+    """The lines in which to look for a header. They stay in memory, so very long ones end the search."""
+    head: list[str] = []
+    for line in islice(lines, HEAD_ROWS):
+        head.append(line)
+        if sum(map(len, head)) > CHARACTERS_PER_CHUNK:
+            break
+    return head
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -6,11 +6,9 @@ from hashlib import blake2b
 
 import numpy as np
 
-from polarkit.data.tables import Table
+from polarkit.data.tables import ESCAPED, Table
 from polarkit.errors import UserError
 
-FORMULA_START = r"[=+\-@]"
-_ESCAPED = re.compile(f"^'(?={FORMULA_START})")
 _ROUNDED = re.compile(r"^\d[.,]\d+[eE]\+\d\d$")
 
 
@@ -59,4 +57,4 @@ def given_ids(table: Table, column: str) -> list[str]:
             "Export the column as text, or pass --id_column none."
         )
     # The table writer puts an apostrophe before an id that a spreadsheet would run. It is no part of the id.
-    return [_ESCAPED.sub("", cell) for cell in ids] if "'" in joined else ids
+    return [ESCAPED.sub("", cell) for cell in ids] if "'" in joined else ids

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,16 +55,31 @@ def _vote(cell: str) -> float:
     return float(np.mean([_soft(vote) for vote in cell.split(", ")]))
 
 
-def _items(cell: str) -> list[str] | None:
-    """The labels in `a, b`, `a;b`, `a|b`, or a list as JSON, Python or NumPy prints it. None means unknown."""
+def _phrases(cell: str) -> list[str] | None:
+    """The entries of `a;b`, `a|b`, or a list as JSON, Python or NumPy prints it. None means unknown."""
     cell = cell.strip()
     if not cell:
         return None
     if cell[0] + cell[-1] in ("[]", "{}"):
-        cell = cell[1:-1]
-        if quoted := re.findall(r"""(?<![^\s,])(["'])(.*?)\1(?![^\s,])""", cell):
-            return [item.strip() for _, item in quoted if item.strip()]
-    items = [item.strip() for item in re.split("[,;|]", cell) if item.strip()]
+        return _quoted(cell) or _pieces(cell[1:-1], "[,;|]")
+    return _pieces(cell, "[;|]")
+
+
+def _quoted(cell: str) -> list[str]:
+    inside = cell[1:-1] if cell[:1] + cell[-1:] in ("[]", "{}") else ""
+    return [item.strip() for _, item in re.findall(r"""(?<![^\s,])(["'])(.*?)\1(?![^\s,])""", inside) if item.strip()]
+
+
+def _pieces(text: str, separator: str = ",") -> list[str]:
+    return [piece.strip() for piece in re.split(separator, text) if piece.strip()]
+
+
+def _items(cell: str, whole: Collection[str]) -> list[str] | None:
+    """The labels that a cell lists. A comma separates two, except in quotes and in the plain names that are `whole`."""
+    phrases = _phrases(cell)
+    if phrases is None or _quoted(cell.strip()):
+        return phrases
+    items = [item for phrase in phrases for item in ([phrase] if plain(phrase) in whole else _pieces(phrase))]
     return [] if [plain(item) for item in items] == ["none"] else items
 
 
@@ -73,8 +88,8 @@ def _class(cell: str) -> list[str] | None:
     return [re.sub(r"^(-?\d+)[.,]0+$", r"\1", cell.strip())] if cell.strip() else None
 
 
-def _names(table: Table, column: str, cell: str, exclusive: bool) -> list[str] | None:
-    names = _class(cell) if exclusive else _items(cell)
+def _names(table: Table, column: str, cell: str, exclusive: bool, whole: Collection[str]) -> list[str] | None:
+    names = _class(cell) if exclusive else _items(cell, whole)
     if names and (coded := table.class_names.get(column)):
         # The Hub marks an unlabelled row with -1.
         known = all(name.isdecimal() and int(name) < len(coded) for name in names)
@@ -140,7 +155,7 @@ def read_named(table: Table, column: str, task: Task, complain: Complaint) -> np
     unknown = np.full(len(index), np.nan, np.float32)
 
     def parse(cell: str) -> np.ndarray:
-        names = _names(table, column, cell, task.kind == "exclusive")
+        names = _names(table, column, cell, task.kind == "exclusive", index)
         if names is None:
             return unknown
         row = np.zeros_like(unknown)
@@ -182,12 +197,12 @@ def _described_task(names: Sequence[str], tables: Sequence[Table], label_format:
         # A few words among numbers are slips to report, not classes.
         if not coded and (2 * len(numbers) > len(cells) or 2 * sum(cells[n] for n in numbers) >= cells.total()):
             return custom_task(tuple(names))
-    exclusive = label_format == "classes" if label_format else not _are_lists(cells)
+    exclusive, whole = _reading(cells, label_format, f"{tables[0].file}, column {names[0]!r}")
 
     spellings: Counter[str] = Counter()
     for table, column in holders:
         for cell, count in Counter(table.cells(column)).items():
-            spellings.update(dict.fromkeys(_names(table, column, cell, exclusive) or (), count))
+            spellings.update(dict.fromkeys(_names(table, column, cell, exclusive, whole) or (), count))
         _check_count(len(set(map(plain, spellings))), f"{table.file}, column {column!r} holds")
     # "Spam" and "spam" are one class, under the commoner spelling.
     labels = {plain(name): name for name in sorted(spellings, key=lambda name: (spellings[name], name))}
@@ -196,16 +211,42 @@ def _described_task(names: Sequence[str], tables: Sequence[Table], label_format:
             f"{tables[0].file}, column {names[0]!r} has no two classes to tell apart "
             f"({listing(labels.values()) or 'it names none'}). Label the other rows too: a blank cell means unknown."
         )
-    return custom_task(tuple(labels[key] for key in sorted(labels)), exclusive, names[0])
+    return custom_task(in_order(labels.values()), exclusive, names[0])
 
 
-def _are_lists(cells: Counter[str]) -> bool:
-    """A comma may be part of a class name, as in "Health, safety". In lists, the pieces recur in other company."""
-    if any(cell.lstrip().startswith("[") for cell in cells):
-        return True
-    combinations = {frozenset(map(plain, _items(cell) or ())) for cell in cells}
-    pieces = Counter(piece for combination in combinations for piece in combination)
-    return any(len(combination) > 1 and pieces[piece] > 1 for combination in combinations for piece in combination)
+def in_order(labels: Iterable[str]) -> tuple[str, ...]:
+    """Splits depend on the order of the labels, so it must stay as it is: all separators sort as one underscore."""
+    return tuple(sorted(labels, key=lambda label: (re.sub(r"[\s_/-]+", "_", plain(label)), plain(label))))
+
+
+def _reading(cells: Collection[str], label_format: str | None, place: str) -> tuple[bool, set[str]]:
+    """Whether the cells name exclusive classes, and which names with a comma stay whole if they are lists instead.
+
+    A comma may be part of a name, as in "Health, safety". What tells a list is that its pieces recur in other company.
+    """
+    if label_format == "classes":
+        return True, set()
+    phrases = {phrase: frozenset(map(plain, _pieces(phrase))) for cell in cells for phrase in _phrases(cell) or ()}
+    company = Counter(piece for pieces in set(phrases.values()) for piece in pieces)
+    recurring = {
+        phrase: [company[piece] > 1 for piece in pieces] for phrase, pieces in phrases.items() if len(pieces) > 1
+    }
+    entries = {frozenset(map(plain, _phrases(cell) or ())) for cell in cells}
+    uses = Counter(entry for listed in entries for entry in listed)
+    bracketed = any(cell.lstrip().startswith("[") for cell in cells)
+    if bracketed or any(
+        len(listed) > 1 and (label_format or uses[entry] > 1) for listed in entries for entry in listed
+    ):
+        # The column has another separator, so it takes good evidence for a comma to be one too.
+        return False, {plain(phrase) for phrase, recurs in recurring.items() if not all(recurs)}
+    if label_format or any(map(all, recurring.values())):
+        return False, set()
+    if doubtful := [phrase for phrase, recurs in recurring.items() if any(recurs)]:
+        raise UserError(
+            f"{place}: {doubtful[0][:60]!r} could be one class, or a list of labels. "
+            "Pass --label_format classes or --label_format lists."
+        )
+    return True, set()
 
 
 def _check_count(count: int, subject: str) -> None:

@@ -1,72 +1,86 @@
 """One code for each language, however it was written: ISO 639-3, in POLAR's spelling where that differs."""
 
+import difflib
 import functools
 import re
 import unicodedata
-from pathlib import Path
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 from polarkit.data.posts import UNKNOWN_LANGUAGE
+from polarkit.errors import UserError
 
-POLAR_LANGUAGES = {
-    "amh": "amharic",
-    "arb": "arabic",
-    "ben": "bengali",
-    "deu": "german",
-    "eng": "english",
-    "fas": "persian",
-    "hau": "hausa",
-    "hin": "hindi",
-    "ita": "italian",
-    "khm": "khmer",
-    "mya": "burmese",
-    "nep": "nepali",
-    "ori": "odia",
-    "pan": "punjabi",
-    "pol": "polish",
-    "rus": "russian",
-    "spa": "spanish",
-    "swa": "swahili",
-    "tel": "telugu",
-    "tur": "turkish",
-    "urd": "urdu",
-    "zho": "chinese",
-}
+Value = TypeVar("Value")
+
+POLAR_LANGUAGES = (
+    *("amh", "arb", "ben", "deu", "eng", "fas", "hau", "hin", "ita", "khm", "mya"),
+    *("nep", "ori", "pan", "pol", "rus", "spa", "swa", "tel", "tur", "urd", "zho"),
+)
+# The form of POLAR's own ids, which begin with the post's language.
+POLAR_ID = re.compile(f"({'|'.join(POLAR_LANGUAGES)})_[0-9a-f]{{32}}")
 WITHOUT_MANIFESTATIONS = ("ita", "mya", "pol", "rus")
 _SPELLINGS = {
     **{code: code for code in POLAR_LANGUAGES},
-    **{name: code for code, name in POLAR_LANGUAGES.items()},
     # ISO has a code for the macrolanguage and another for its standard form. POLAR uses one of each pair.
     **{"ara": "arb", "cmn": "zho", "pes": "fas", "swh": "swa", "ory": "ori", "npi": "nep"},
     **dict.fromkeys(("", "und", "unknown", "none", "null", "nan", "na", "n/a", "-", "?"), UNKNOWN_LANGUAGE),
 }
+# How alike a word and a language's name must be for the word to be a slip. "Hinglish" is just under, against "English".
+SLIP_LIKENESS = 0.82
+
+
+def normalise(name: str) -> str:
+    """What is no language's code or name, such as "Roman Urdu", is kept in lower case as a language of its own."""
+    return code_of(name) or _folded(name)
 
 
 @functools.lru_cache(maxsize=4096)
-def normalise(code: str) -> str:
-    """What is not a language code is kept in lower case, so that its rows still get a score of their own."""
-    code = unicodedata.normalize("NFKC", code).strip().rstrip(".").casefold()
-    if code not in _SPELLINGS and (tag := re.fullmatch(r"([a-z]{2,3})([-_][a-z0-9]{2,8})*", code)):
-        import langcodes
+def code_of(name: str) -> str | None:
+    """From a code, a tag such as en-GB, or a name in any language."""
+    name = _folded(name)
+    if name in _SPELLINGS:
+        return _SPELLINGS[name]
+    import langcodes
 
-        try:
-            code = langcodes.Language.get(tag[1]).to_alpha3()
-        except LookupError:
-            return code
+    tag = re.fullmatch(r"([a-z]{2,3})([-_][a-z0-9]{2,8})*", name)
+    if tag and langcodes.tag_is_valid(tag[1]):
+        language = langcodes.Language.get(tag[1])
+    else:
+        from language_data.names import normalize_name
+
+        # langcodes.find would also match a name's beginning, and so take "Roman Urdu" for Romany.
+        codes = _names("und").get(normalize_name(name))
+        language = langcodes.Language.get(codes[0].decode() if codes else "und")
+        # Whoever writes "Hinglish" means something other than Hindi.
+        if not codes or language.script == "Latn":
+            return None
+    try:
+        code = language.to_alpha3()
+    except LookupError:
+        return None
     return _SPELLINGS.get(code, code)
 
 
-def language_of(file: Path, in_folder: bool) -> str:
-    """The language that a name such as eng.csv or pred_eng.csv states.
+def refuse_slip(name: str, place: str) -> None:
+    """A misspelt name would become a language of its own, with a model, a threshold and a share of the score."""
+    if code_of(name) is None:
+        common = [known for known, code in _names("en").items() if len(code) == 2]
+        if meant := difflib.get_close_matches(_folded(name), common, 1, SLIP_LIKENESS):
+            raise UserError(f"{place}: {name[:40]!r} is no language. If it means {meant[0].title()}, correct it.")
 
-    Most short words are some language's code (all, new, my, it), so a file on its own must use one of POLAR's, and a
-    file in a split's folder must name a language that has a two-letter code.
-    """
-    stem = file.name.split(".")[0].casefold().removeprefix("pred_")
-    if stem in POLAR_LANGUAGES:
-        return stem
-    if in_folder and re.fullmatch("[a-z]{2,3}", stem):
-        import langcodes
 
-        if langcodes.tag_is_valid(stem) and len(langcodes.standardize_tag(stem)) == 2:
-            return normalise(stem)
-    return UNKNOWN_LANGUAGE
+def respelled(by_language: Mapping[str, Value]) -> dict[str, Value]:
+    """Stored values under today's codes: what was saved for "french" serves "fra", unless that has its own."""
+    return {normalise(name): by_language.get(normalise(name), value) for name, value in by_language.items()}
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).strip().rstrip(".").casefold()
+
+
+@functools.cache
+def _names(written_in: str) -> Any:
+    from language_data.names import load_trie
+    from language_data.util import data_filename
+
+    return load_trie(data_filename(f"trie/{written_in}/name_to_language.marisa"))

@@ -1,4 +1,4 @@
-"""Which files of a source hold which split."""
+"""Which files of a source hold which split, and which language."""
 
 import functools
 import logging
@@ -9,6 +9,8 @@ from pathlib import Path
 from polarkit.data.cards import declared_configs, declared_files
 from polarkit.data.flags import Columns
 from polarkit.data.formats import STDIN, format_of
+from polarkit.data.languages import POLAR_LANGUAGES, code_of, normalise
+from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.data.tables import listing
 from polarkit.errors import UserError
 
@@ -24,6 +26,11 @@ _SPLIT_WORD = re.compile(
     "|".join(f"(?<![a-z]){n}(?![a-z])|{n.title()}(?![a-z])|(?<![A-Z]){n.upper()}(?![A-Z])" for n in SPLIT_NAMES)
 )
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+# Codes that name a file for a month, a weekday, a department or a topic more often than for a language.
+_EVERYDAY_WORDS = {
+    *("mar", "may", "mon", "sun", "fin", "cat", "per", "run", "hat", "lit", "bel", "dan"),
+    *("it", "hr", "my", "no", "id", "to", "is", "am", "an", "as", "be", "so", "ml", "ts", "uk", "eu"),
+}
 
 
 def locate(source: str, columns: Columns) -> Path:
@@ -137,3 +144,35 @@ def files_to_score(path: Path, columns: Columns) -> list[Path]:
 def _note_reading_test(path: Path) -> None:
     """Once, though a folder may be opened first for its header and then for its rows."""
     log.warning("note: %s holds several splits. Reading test.", path)
+
+
+def name_stem(file: Path) -> str:
+    return file.name.split(".")[0].casefold().removeprefix("pred_")
+
+
+def language_of(file: Path, given_alone: bool) -> str:
+    """The language that a name such as eng.csv states, where the layout is plainly one file a language.
+
+    That is a split's own folder, or a folder of several files that was given whole, in which every name is a code.
+    Most short words are some language's code, so the well-known ones must also outnumber the others.
+    """
+    if not _is_major(name_stem(file)):
+        return UNKNOWN_LANGUAGE
+    folder = file.absolute().parent
+    stems = {name_stem(file), *map(name_stem, _data_files(folder))}
+    if folder.name.lower() not in SPLIT_NAMES and (given_alone or len(stems) < 2):
+        return UNKNOWN_LANGUAGE
+    telling = stems - _EVERYDAY_WORDS
+    plain = all(re.fullmatch("[a-z]{2,3}", stem) for stem in stems) and 2 * sum(map(_is_major, telling)) > len(telling)
+    return normalise(name_stem(file)) if plain else UNKNOWN_LANGUAGE
+
+
+def _is_major(stem: str) -> bool:
+    """Whether it is the code of a language that is in POLAR or has a two-letter code."""
+    if stem in POLAR_LANGUAGES:
+        return True
+    if not re.fullmatch("[a-z]{2,3}", stem):
+        return False
+    import langcodes
+
+    return code_of(stem) is not None and len(langcodes.standardize_tag(stem)) == 2

@@ -24,6 +24,8 @@ class Posts:
     # The conversation around each text, "" where there is none.
     before: np.ndarray | None = None
     after: np.ndarray | None = None
+    # From `copies.copy_groups`, which a corpus runs once over all its splits.
+    copies: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -42,4 +44,6 @@ class Posts:
 
 def concatenate(parts: Sequence[Posts]) -> Posts:
     names = [field.name for field in fields(Posts) if any(getattr(part, field.name) is not None for part in parts)]
+    if "copies" in names and any(part.copies is None for part in parts):
+        names.remove("copies")
     return Posts(**{name: np.concatenate([part.column(name) for part in parts]) for name in names})

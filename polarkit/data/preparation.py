@@ -1,5 +1,7 @@
 """The forms of a post that a model can be given. A run saves its choice, and prediction applies it again."""
 
+import re
+
 import regex
 
 from polarkit.data.posts import Posts
@@ -7,14 +9,23 @@ from polarkit.data.posts import Posts
 PREPARATIONS = ("raw", "clean", "context")
 # Links, pictographs, flags, skin tones and keycaps. A joiner goes only where it follows one of them, because
 # Persian and Indic scripts spell with it.
-NOISE = (
-    r"(?i:https?://|www\.)\S+"
+LINK = r"(?i:https?://|www\.)\S+"
+NOISE = LINK + (
     r"|(?:[\p{Extended_Pictographic}\p{Regional_Indicator}\p{Emoji_Modifier}\uFE0F\u20E3\U000E0020-\U000E007F]\u200D?)+"
 )
+_NOISE = regex.compile(NOISE)
+# Wide ranges that hold every character which NOISE can start an emoji with.
+_SYMBOL = re.compile("[\xa9\xae\u203c-\u2bff\u3030\u303d\u3297\u3299\ufe0f\U0001f000-\U0001ffff\U000e0020-\U000e007f]")
+
+
+def without_noise(text: str) -> str:
+    # Most texts have none, and these looks are ten times as fast as the search.
+    suspect = "://" in text or "w." in text or "W." in text or (not text.isascii() and _SYMBOL.search(text))
+    return _NOISE.sub(" ", text) if suspect else text
 
 
 def clean(text: str) -> str:
-    return " ".join(regex.sub(NOISE, " ", text).split())
+    return " ".join(without_noise(text).split())
 
 
 def prepare(posts: Posts, preparation: str) -> list[str]:

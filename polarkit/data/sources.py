@@ -15,10 +15,10 @@ from polarkit.data.formats import MAX_TEXT_LENGTH, ROWS_PER_CHUNK, read_file
 from polarkit.data.headers import expected_names, find_roles
 from polarkit.data.ids import Occurrences, digests, given_ids, hash_ids
 from polarkit.data.labels import Complaint, has_label, read_columns, read_named, refuse
-from polarkit.data.languages import language_of, normalise
-from polarkit.data.layouts import files_to_score, locate, subtask_folders
+from polarkit.data.languages import POLAR_ID, POLAR_LANGUAGES, code_of, normalise, refuse_slip
+from polarkit.data.layouts import files_to_score, language_of, locate, name_stem, subtask_folders
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, concatenate
-from polarkit.data.tables import Table, as_text, listing
+from polarkit.data.tables import Table, listing
 from polarkit.errors import UserError
 from polarkit.tasks import Task
 
@@ -38,12 +38,22 @@ def file_tables(
     files: Sequence[Path], origin: Path, columns: Columns, names: Iterable[str], rows_per_chunk: int = ROWS_PER_CHUNK
 ) -> Iterator[Table]:
     expected = expected_names(columns, names)
+    for flag, given in (("--language", [columns.language or ""]), ("--languages", columns.languages or ())):
+        for name in given:
+            refuse_slip(name, flag)
     wanted = {normalise(code) for code in columns.languages or ()}
     for file in files:
-        language = language_of(file, in_folder=file != origin)
-        if not wanted or language in (*wanted, UNKNOWN_LANGUAGE) or file == origin:
+        language = language_of(file, given_alone=file == origin)
+        if not wanted or language in (*wanted, UNKNOWN_LANGUAGE) or file == origin or columns.language:
             for table in read_file(file, columns, expected, rows_per_chunk):
-                yield replace(table, language=language)
+                stated = name_stem(file) if _is_polars_own(file, table) else language
+                yield replace(table, language=normalise(columns.language or stated))
+
+
+def _is_polars_own(file: Path, table: Table) -> bool:
+    """Such a file's ids bear its name out, wherever it has been copied to."""
+    found = name_stem(file) in POLAR_LANGUAGES and "id" in table.header and POLAR_ID.fullmatch(table.cells("id")[0])
+    return bool(found and found[1] == name_stem(file))
 
 
 def read_tables(source: str, columns: Columns, names: Iterable[str] = ()) -> Iterator[Table]:
@@ -80,12 +90,8 @@ class Reader:
         roles = find_roles(table, self.columns, label_names(self.task), self.need_text, self.say)
         texts = [""] * len(table)
         if roles.text:
-            texts = _checked_texts(table.cells(roles.text), lambda row: table.place(row, roles.text))
-        langs = [table.language] * len(table)
-        if roles.language:
-            cells = table.cells(roles.language)
-            codes = {cell: normalise(cell) if cell.strip() else table.language for cell in set(cells)}
-            langs = [codes[cell] for cell in cells]
+            texts = checked_texts(table.cells(roles.text), lambda row: table.place(row, roles.text))
+        langs = self._languages(table, roles.language) if roles.language else [table.language] * len(table)
         groups = np.array([cell.strip() for cell in table.cells(roles.group)], object) if roles.group else None
         ids = self._ids(table, roles.id, texts if roles.text else None)
         return Posts(
@@ -102,6 +108,17 @@ class Reader:
                 posts = detests.with_context(posts, pieces)
             files.append(posts)
         return files
+
+    def _languages(self, table: Table, column: str) -> list[str]:
+        cells = table.cells(column)
+        codes = {cell: normalise(cell) for cell in dict.fromkeys(cells)}
+        for cell in codes:
+            if code_of(cell) is None and f"language {cell}" not in self.said:
+                self.said.add(f"language {cell}")
+                refuse_slip(cell, place := table.place(cells.index(cell), column))
+                self.say(f"{place}: {cell[:40]!r} is no known language. Such names count as their own.", "languages")
+        codes = {cell: table.language if code == UNKNOWN_LANGUAGE else code for cell, code in codes.items()}
+        return [codes[cell] for cell in cells]
 
     def _ids(self, table: Table, column: str | None, texts: list[str] | None) -> list[str]:
         ids = given_ids(table, column) if column else [""] * len(table)
@@ -150,7 +167,7 @@ class Reader:
         return gold, soft
 
 
-def _checked_texts(texts: Sequence[str], place: Callable[[int], str]) -> list[str]:
+def checked_texts(texts: Sequence[str], place: Callable[[int], str]) -> list[str]:
     if max(map(len, texts), default=0) > MAX_TEXT_LENGTH:
         row = next(row for row, text in enumerate(texts) if len(text) > MAX_TEXT_LENGTH)
         raise UserError(f"{place(row)}: the text is over the limit of {MAX_TEXT_LENGTH:,} characters. Shorten it.")
@@ -169,7 +186,7 @@ def no_rows(source: object, columns: Columns) -> UserError:
     if columns.languages:
         return UserError(
             f"{source} has no rows in {listing(columns.languages)}. Check --languages, and name the column that holds "
-            "the language with --language_column."
+            "the language with --language_column, or the language of all rows with --language."
         )
     return UserError(f"{source} has no rows. It needs a header row, then a row for each post.")
 
@@ -265,18 +282,3 @@ def _converted(reader: Reader, tables: Iterator[Table], context: bool) -> Iterat
             if context:
                 reader.say(f"{file} lacks the columns {listing(detests.REFERENCES)}, so it has no context.", "context")
             yield from ((table, reader.convert(table)) for table in pieces)
-
-
-def posts_from_texts(texts: Iterable[str], task: Task, langs: str | Iterable[str | None] | None = None) -> Posts:
-    """`langs` is one language for all the texts, or one for each."""
-    listed = [as_text(text) for text in ([texts] if isinstance(texts, str) else texts)]
-    listed = _checked_texts(listed, lambda row: f"Text {row + 1}")
-    codes = [langs] * len(listed) if langs is None or isinstance(langs, str) else list(langs)
-    if len(codes) != len(listed):
-        raise UserError(f"There are {len(listed)} texts but {len(codes)} languages. Give one, or one for each text.")
-    return Posts(
-        np.array(hash_ids(listed, Occurrences()), object),
-        np.array([normalise(as_text(code)) for code in codes], object),
-        np.array(listed, object),
-        np.full((len(listed), len(task.labels)), np.nan, np.float32),
-    )

@@ -1,20 +1,13 @@
 """Splits, folds and samples. They follow from the rows' contents alone: not from their order, a model or a seed."""
 
-import unicodedata
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
+from polarkit.data.copies import copy_groups, linked, text_keys
 from polarkit.data.ids import digests
 from polarkit.data.posts import Posts
 from polarkit.errors import UserError
-
-
-def text_keys(texts: np.ndarray) -> np.ndarray:
-    """Equal for texts that differ only in case, spacing and how accents are stored, and 0 for an empty one."""
-    keys = digests(" ".join(unicodedata.normalize("NFC", text).casefold().split()) for text in texts)
-    return np.where(keys == digests([""])[0], np.uint64(0), keys)
 
 
 def encode(values: np.ndarray) -> tuple[list[str], np.ndarray]:
@@ -23,44 +16,19 @@ def encode(values: np.ndarray) -> tuple[list[str], np.ndarray]:
     return list(index), np.fromiter(map(index.__getitem__, values), np.intp, len(values))
 
 
-def linked(*families: Sequence[Any]) -> np.ndarray:
-    """For each row, the first row that it is tied to, directly or through others.
-
-    A family is a list of columns whose values name the same things. Sharing a value ties rows, unless it is blank.
-    """
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    count = len(families[0][0])
-    pairs = []
-    for family in families:
-        values = np.concatenate([c if isinstance(c, np.ndarray) else np.array(c, object) for c in family])
-        filled = np.flatnonzero(values.astype(bool))
-        keys = digests(values[filled]) if values.dtype == object else values[filled]
-        # Most rows share nothing, and a graph of only the repeats stays small enough for the processor's cache.
-        order = np.argsort(keys)
-        repeats = np.flatnonzero(np.diff(keys[order]) == 0)
-        pairs.append(filled[order[np.stack([repeats, repeats + 1])]] % count)
-    tied, edges = np.unique(np.hstack(pairs), return_inverse=True)
-    graph = coo_array((np.ones(edges.size // 2, bool), tuple(edges.reshape(2, -1))), shape=(len(tied), len(tied)))
-    components = connected_components(graph, directed=False)[1]
-    leaders = np.arange(count)
-    leaders[tied] = tied[np.unique(components, return_index=True)[1][components]]
-    return leaders
-
-
 def stratify(posts: Posts, shares: Sequence[float]) -> np.ndarray:
     """Each row's part, by iterative stratification (Sechidis et al., 2011) within each language.
 
-    What is dealt out is a cluster: the rows tied by a group or an identical text. The iterative-stratification
+    What is dealt out is a cluster: the rows tied by a group or as copies. The iterative-stratification
     package can't weigh clusters by their size, and takes a Python step for each row.
     """
     keys = text_keys(posts.texts)
-    ties = linked([keys], *([] if posts.groups is None else [[posts.groups]]))
+    copies = copy_groups([posts])[0] if posts.copies is None else posts.copies
+    ties = linked([copies], *([] if posts.groups is None else [[posts.groups]]))
     _, cluster, sizes = np.unique(ties, return_inverse=True, return_counts=True)
     if len(sizes) < len(shares):
         raise UserError(
-            f"The {len(posts)} labelled rows can't be split into {len(shares)} parts: with identical texts and groups "
+            f"The {len(posts)} labelled rows can't be split into {len(shares)} parts: with copies and groups "
             f"kept together, they form only {len(sizes)}. Add rows, or choose a finer --group_column."
         )
     langs = encode(posts.langs)[1]

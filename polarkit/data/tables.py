@@ -14,11 +14,17 @@ import pyarrow as pa
 from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.errors import UserError
 
+FORMULA_START = r"[=+\-@]"
+# The apostrophe that a table's writer, or a spreadsheet's user, puts before what would otherwise be run.
+ESCAPED = re.compile(f"^'(?={FORMULA_START})")
+# One mark between two words. Others have a meaning: "-" is not "--", nor "score -1" "score 1", nor "1/2" "1-2".
+_SEPARATOR = re.compile(r"(?<=[^\s_/-])(?:(?<!\d)(?: [/-] |[ /-])|(?: [/-] |[ /-])(?!\d))(?=[^\s_/-])")
+
 
 def plain(name: str) -> str:
     """A name without the differences that people don't mean: case, outer spaces, separators and forms of accents."""
-    name = unicodedata.normalize("NFC", name)
-    return re.sub(r"[\s_/-]+", "_", name.strip(" \t\r\n\xa0\ufeff\u200b").casefold())
+    name = unicodedata.normalize("NFC", name).strip(" \t\r\n\xa0\ufeff\u200b").casefold()
+    return _SEPARATOR.sub("_", ESCAPED.sub("", " ".join(name.split())))
 
 
 def listing(names: Iterable[str], most: int = 12) -> str:
@@ -64,7 +70,7 @@ class Table:
     # Where each row starts, as an editor or a spreadsheet counts.
     positions: Sequence[int]
     unit: str = "line"
-    # The language that the file's name states.
+    # The language of the rows that name none, from --language or the layout.
     language: str = UNKNOWN_LANGUAGE
     # What the integers in a Hub dataset's ClassLabel columns stand for.
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)

@@ -4,30 +4,57 @@ import contextlib
 import csv
 import io
 import json
+import os
+import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from polarkit.data.ids import FORMULA_START
-from polarkit.data.tables import as_text
+from polarkit.data.formats import STDIN
+from polarkit.data.tables import FORMULA_START, as_text
 from polarkit.errors import UserError
 from polarkit.folders import atomic_file
 
 EXTENSIONS = (".csv", ".tsv", ".jsonl", ".parquet")
 
 
-def check_not_input(path: Path, inputs: Iterable[str | Path]) -> None:
-    """Refuse an output that is an input, under any name, or one of the files in an input folder."""
-    if path.is_dir():
+def check_not_input(path: Path | None, inputs: Iterable[str | Path]) -> None:
+    """Refuse an output that is an input, under any name, or a file in an input folder. None is standard output."""
+    if path and path.is_dir():
         raise UserError(f"{path} is a folder. Give --output the name of a file.")
-    for source in (Path(source).expanduser() for source in inputs) if path.exists() else ():
-        if any(file.exists() and path.samefile(file) for file in (source.rglob("*") if source.is_dir() else [source])):
-            raise UserError(f"Writing {path} would replace the input {source}. Choose another --output.")
+    output = _file_behind(sys.stdout) if path is None else path.stat() if path.exists() else None
+    for source in (Path(source).expanduser() for source in inputs) if output else ():
+        if source == STDIN:
+            files = [_file_behind(sys.stdin)]
+        else:
+            # A shell makes the file for `> folder/out.csv` before the folder is read, and that loses nothing.
+            inside = source.rglob("*") if source.is_dir() and path else [source]
+            files = [file.stat() for file in inside if file.exists()]
+        same = any(file and output and os.path.samestat(file, output) for file in files)
+        if same or (source == STDIN and path and _is_piped_in(path)):
+            raise UserError(
+                f"Writing {path or 'standard output'} would replace the input {source}. Choose another --output."
+            )
+
+
+def _file_behind(stream: IO[Any]) -> os.stat_result | None:
+    with contextlib.suppress(io.UnsupportedOperation):
+        status = os.fstat(stream.fileno())
+        return status if stat.S_ISREG(status.st_mode) else None
+    return None
+
+
+def _is_piped_in(path: Path) -> bool:
+    """As by `cat posts.csv |`. A pipe does not say what fills it, so its first bytes must tell."""
+    head = sys.stdin.buffer.peek() if isinstance(sys.stdin.buffer, io.BufferedReader) else b""
+    with path.open("rb") as file:
+        return bool(head) and file.read(len(head)) == head
 
 
 @contextlib.contextmanager
@@ -39,8 +66,7 @@ def table_writer(path: Path | None, inputs: Iterable[str | Path] = ()) -> Iterat
             f"{path} has no extension that polarkit writes. End --output in one of: {', '.join(EXTENSIONS)}."
         )
     with contextlib.ExitStack() as stack:
-        if path:
-            check_not_input(path, inputs)
+        check_not_input(path, inputs)
         sink = stack.enter_context(stack.enter_context(atomic_file(path)).open("wb")) if path else sys.stdout.buffer
         sys.stdout.flush()
         parquet: pq.ParquetWriter | None = None

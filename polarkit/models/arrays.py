@@ -18,7 +18,11 @@ def save_arrays(path: Path, groups: dict[str, Arrays]) -> None:
         for name, array in arrays.items()
     }
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(safetensors.numpy.save(flat))
+    # save_file needs no copy in memory, but makes a file that only its owner can read.
+    path.touch()
+    usual_mode = path.stat().st_mode
+    safetensors.numpy.save_file(flat, path)
+    path.chmod(usual_mode)
 
 
 def load_arrays(path: Path) -> dict[str, Arrays]:

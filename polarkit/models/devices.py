@@ -14,6 +14,14 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 SCORING_REMEDY = "Lower --max_tokens_per_batch (try 2048)."
 
 
+def own_device() -> torch.device:
+    """The device that this process has been put on. Asking Accelerate would join, or wait for, the other processes."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes"):
+        return torch.device("cpu")
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+
 def has_bf16(device: torch.device) -> bool:
     """In hardware. Emulated bf16 is slower than fp32."""
     if device.type == "cuda":

@@ -15,16 +15,28 @@ MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 LONGEST = 5
 # A row's number within its block shares 32 bits with the bucket, and such keys sort fastest.
 BLOCK_ROWS = 1 << (32 - BITS)
+# Counting takes about a hundred bytes a character.
+BLOCK_CHARACTERS = 500_000
 SPACE = ord(" ")
 MAX_FEATURES = 1 << 18
 
 
 def count_ngrams(texts: Sequence[str]) -> sparse.csr_array:
     """1 + log(count) of each lower-cased character n-gram within a word, shaped (texts, BUCKETS)."""
-    if len(texts) <= BLOCK_ROWS:
+    blocks = list(_blocks(texts))
+    if len(blocks) == 1:
         return _count_block(texts)
-    jobs = (delayed(_count_block)(texts[start : start + BLOCK_ROWS]) for start in range(0, len(texts), BLOCK_ROWS))
-    return sparse.vstack(Parallel(-1, prefer="threads")(jobs), format="csr")
+    return sparse.vstack(Parallel(-1, prefer="threads")(map(delayed(_count_block), blocks)), format="csr")
+
+
+def _blocks(texts: Sequence[str]) -> Iterator[Sequence[str]]:
+    start = characters = 0
+    for row, text in enumerate(texts):
+        if row - start == BLOCK_ROWS or characters > BLOCK_CHARACTERS:
+            yield texts[start:row]
+            start, characters = row, 0
+        characters += len(text)
+    yield texts[start:]
 
 
 def _count_block(texts: Sequence[str]) -> sparse.csr_array:
@@ -66,11 +78,11 @@ class Weighting:
     idf: np.ndarray
 
     @classmethod
-    def fit(cls, counts: sparse.csr_array) -> "Weighting":
+    def fit(cls, counts: sparse.csr_array, most: int = MAX_FEATURES) -> "Weighting":
         frequency = np.bincount(counts.indices, minlength=1)
         # In a larger set, dropping what only two texts hold costs no accuracy and saves a third of the weights.
         buckets = np.flatnonzero(frequency >= (2 if counts.shape[0] < 1000 else 3))
-        buckets = np.sort(buckets[np.argsort(-frequency[buckets], kind="stable")[:MAX_FEATURES]])
+        buckets = np.sort(buckets[np.argsort(-frequency[buckets], kind="stable")[: min(most, MAX_FEATURES)]])
         if not len(buckets):
             buckets = np.zeros(1, int)  # A model needs a column, even to learn only how common each label is.
         idf = 1 + np.log((1 + counts.shape[0]) / (1 + frequency[buckets]))

@@ -1,12 +1,13 @@
 """The probe's head: logistic regression on a frozen backbone's features, for all languages and then for each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from scipy.special import expit, log_expit, logit
 
 from polarkit.cuts import CUT_RANGE, expected_best
+from polarkit.data.languages import respelled
 from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.metrics import language_rows
 from polarkit.models.arrays import Arrays, load_arrays, save_arrays
@@ -34,6 +35,10 @@ class Model:
             own = self.by_language.get(lang, self.by_language[UNKNOWN_LANGUAGE])
             logits[rows] = _joint(self.task, features[rows] @ own["weights"] + own["intercept"]) + own["shift"]
         return label_probabilities(logits, self.task)
+
+    def shifted(self, shift: np.ndarray) -> "Model":
+        moved = {lang: {**own, "shift": own["shift"] + shift} for lang, own in self.by_language.items()}
+        return replace(self, by_language=moved)
 
     def save(self, folder: Path) -> None:
         save_arrays(folder / WEIGHTS, self.by_language)
@@ -67,7 +72,7 @@ def fit(features: np.ndarray, langs: np.ndarray, targets: np.ndarray, task: Task
 
 
 def load(folder: Path, task: Task) -> Model:
-    return Model(task, load_arrays(folder / WEIGHTS))
+    return Model(task, respelled(load_arrays(folder / WEIGHTS)))
 
 
 def _sides(task: Task, targets: np.ndarray) -> np.ndarray:

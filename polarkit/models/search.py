@@ -4,7 +4,7 @@ The SVM and the random forest differ only in their `Learner`.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +70,10 @@ class Model:
             for label, arrays in enumerate(self.by_label):
                 logits[:, label] = np.polyval(arrays["platt"], self.learner.apply(arrays, features))
         return label_probabilities(logits, self.task)
+
+    def shifted(self, shift: np.ndarray) -> "Model":
+        moved = [{**own, "platt": np.add(own["platt"], [0, by])} for own, by in zip(self.by_label, shift, strict=True)]
+        return replace(self, by_label=moved)
 
     def save(self, folder: Path) -> None:
         groups = {str(label): arrays for label, arrays in enumerate(self.by_label)}

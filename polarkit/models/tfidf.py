@@ -1,6 +1,6 @@
 """The TF-IDF member: balanced logistic regression for each language, and a pooled one for all other text."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from joblib import Parallel, delayed
 from scipy import sparse
 from scipy.special import log_expit, logit
 
+from polarkit.data.languages import respelled
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts
 from polarkit.models.arrays import Arrays, load_arrays, save_arrays
 from polarkit.models.logistic import balance, fit_logistic, label_probabilities
@@ -20,10 +21,16 @@ WEIGHTS = "tfidf.safetensors"
 MIN_ROWS = 30
 # An n-gram's share of positive texts is smoothed with this many texts of the average kind.
 SMOOTHING = 8
+# The solver holds about ten arrays of (n-grams, labels), so it takes this many labels at a time.
+LABELS_A_BLOCK = 32
+# Half a gigabyte, for all languages and labels. Where they would need more, the rarest n-grams are left out.
+MAX_WEIGHTS = 1 << 28
 
 
 @dataclass(frozen=True)
 class Linear:
+    """One language's model, or the pooled one."""
+
     weighting: Weighting
     # float16 (n-grams, labels).
     weights: np.ndarray
@@ -31,23 +38,39 @@ class Linear:
     intercept: np.ndarray
 
     @classmethod
-    def fit(cls, counts: sparse.csr_array, targets: np.ndarray, langs: np.ndarray, min_rows: int) -> "Linear":
-        weighting = Weighting.fit(counts)
+    def fit(
+        cls, counts: sparse.csr_array, targets: np.ndarray, langs: np.ndarray, min_rows: int, ngrams: int
+    ) -> "Linear":
+        weighting = Weighting.fit(counts, ngrams)
         features = weighting.apply(counts)
-        # Balancing within each language keeps the pooled model from learning a language in place of a label.
-        sides = np.empty((2, *targets.shape), np.float32)
-        for lang in np.unique(langs):
-            sides[:, langs == lang] = balance(targets[langs == lang])
-        weights, intercept = fit_logistic(features, sides[0], sides[1], _prior_variance(features, targets))
+        weights = np.empty((features.shape[1], targets.shape[1]), np.float16)
+        intercept = np.empty(targets.shape[1], np.float32)
+
+        def fit_labels(labels: slice) -> None:
+            own = targets[:, labels]
+            # Balancing within each language keeps the pooled model from learning a language in place of a label.
+            sides = np.empty((2, *own.shape), np.float32)
+            for lang in np.unique(langs):
+                sides[:, langs == lang] = balance(own[langs == lang])
+            weights[:, labels], intercept[labels] = fit_logistic(
+                features, sides[0], sides[1], _prior_variance(features, own)
+            )
+
+        blocks = _label_blocks(targets.shape[1])
+        # Each thread holds a block's arrays, so their number must not grow with the cores.
+        Parallel(min(2, len(blocks)), require="sharedmem")(map(delayed(fit_labels), blocks))
         intercept[np.isfinite(targets).sum(axis=0) < min_rows] = np.nan
-        return cls(weighting, weights.astype(np.float16), intercept)
+        return cls(weighting, weights, intercept)
 
     @cached_property
     def _wide_weights(self) -> np.ndarray:
         return self.weights.astype(np.float32)
 
     def logits(self, counts: sparse.csr_array) -> np.ndarray:
-        return self.weighting.apply(counts) @ self._wide_weights + self.intercept
+        features, blocks = self.weighting.apply(counts), _label_blocks(len(self.intercept))
+        # A lasting float32 copy of many labels' weights would take gigabytes.
+        wide = [self._wide_weights] if len(blocks) == 1 else (self.weights[:, own].astype(np.float32) for own in blocks)
+        return np.hstack([features @ weights for weights in wide]) + self.intercept
 
     def arrays(self) -> Arrays:
         return {**vars(self.weighting), "weights": self.weights, "intercept": self.intercept}
@@ -55,6 +78,10 @@ class Linear:
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> "Linear":
         return cls(Weighting(arrays["buckets"], arrays["idf"]), arrays["weights"], arrays["intercept"])
+
+
+def _label_blocks(count: int) -> list[slice]:
+    return [slice(start, start + LABELS_A_BLOCK) for start in range(0, count, LABELS_A_BLOCK)]
 
 
 def _prior_variance(features: sparse.csr_array, targets: np.ndarray) -> np.ndarray:
@@ -71,6 +98,8 @@ def _prior_variance(features: sparse.csr_array, targets: np.ndarray) -> np.ndarr
 
 @dataclass(frozen=True)
 class Model:
+    """The models of all languages."""
+
     task: Task
     # The pooled model stands under UNKNOWN_LANGUAGE.
     by_language: dict[str, Linear]
@@ -92,6 +121,13 @@ class Model:
             logits[:, others] += (np.log(2) + log_expit(logits[:, ~others])) / 2
         return label_probabilities(logits, self.task)
 
+    def shifted(self, shift: np.ndarray) -> "Model":
+        moved = {
+            lang: replace(own, intercept=own.intercept + shift.astype(np.float32))
+            for lang, own in self.by_language.items()
+        }
+        return replace(self, by_language=moved)
+
     def save(self, folder: Path) -> None:
         save_arrays(folder / WEIGHTS, {lang: linear.arrays() for lang, linear in self.by_language.items()})
 
@@ -102,16 +138,18 @@ def fit(posts: Posts, texts: list[str], targets: np.ndarray, task: Task, seed: i
     names, language, sizes = np.unique(posts.langs.astype(str), return_inverse=True, return_counts=True)
     own = (sizes >= MIN_ROWS) & (sizes < len(texts)) & (names != UNKNOWN_LANGUAGE)
     language[~own[language]] = -1
+    ngrams = MAX_WEIGHTS // (targets.shape[1] * (1 + int(own.sum())))
 
     def fit_language(index: int) -> Linear:
         rows = language == index
-        return Linear.fit(counts[rows], targets[rows], language[rows], MIN_ROWS)
+        return Linear.fit(counts[rows], targets[rows], language[rows], MIN_ROWS, ngrams)
 
     # The pooled model takes longest, so it starts first.
-    jobs = [delayed(Linear.fit)(counts, targets, language, 0), *map(delayed(fit_language), np.flatnonzero(own))]
+    jobs = [delayed(Linear.fit)(counts, targets, language, 0, ngrams), *map(delayed(fit_language), np.flatnonzero(own))]
     fitted = Parallel(-1, prefer="threads")(jobs)
     return Model(task, dict(zip([UNKNOWN_LANGUAGE, *names[own].tolist()], fitted, strict=True)))
 
 
 def load(folder: Path, task: Task) -> Model:
-    return Model(task, {lang: Linear.from_arrays(arrays) for lang, arrays in load_arrays(folder / WEIGHTS).items()})
+    saved = respelled(load_arrays(folder / WEIGHTS))
+    return Model(task, {lang: Linear.from_arrays(arrays) for lang, arrays in saved.items()})

@@ -10,6 +10,8 @@ from typing import Any
 from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.data.preparation import NOISE
 from polarkit.metrics import is_pooled, metric_name
+from polarkit.records import Terms, terms_of
+from polarkit.reports.terminal import language_figure, overall_figure
 from polarkit.runs import Run
 from polarkit.tasks import Task
 
@@ -23,8 +25,12 @@ KINDS = {
     "forest": "A random forest over hashed TF-IDF",
     "lstm": "An LSTM over word vectors",
 }
-# The Hub's ids for the licences that a data credit may name.
-LICENCES = {"CC BY-NC-SA 4.0": "cc-by-nc-sa-4.0", "CC BY 4.0": "cc-by-4.0"}
+# The usual ones among the Hub's ids. It refuses a card with an id that it does not know, so any other is "other".
+HUB_LICENCES = {
+    *("apache-2.0", "mit", "bsd-2-clause", "bsd-3-clause", "gpl-3.0", "agpl-3.0", "lgpl-3.0", "mpl-2.0", "openrail"),
+    *("cc0-1.0", "cc-by-3.0", "cc-by-4.0", "cc-by-sa-3.0", "cc-by-sa-4.0", "cc-by-nd-4.0", "odc-by", "odbl"),
+    *("cc-by-nc-3.0", "cc-by-nc-4.0", "cc-by-nc-sa-3.0", "cc-by-nc-sa-4.0", "cc-by-nc-nd-4.0", "unlicense"),
+}
 TEXTS = 'texts = ["The first post to score.", "La segunda publicación."]'
 PREPARING = {
     "raw": [TEXTS],
@@ -49,10 +55,10 @@ PREPARED = {"raw": "as written", "clean": "without links or emoji", "context": "
 
 
 def write_run_card(draft: Path, run: Run, metrics: dict[str, Any], root_metrics: dict[str, Any] | None = None) -> None:
-    stock = run.kind == "transformer"
+    stock, terms = run.kind == "transformer", terms_of(run.data)
     header = {
         "library_name": "transformers" if stock else "polarkit",
-        **_header(run.task, run.languages, run.data.get("credit")),
+        **_header(run.task, run.languages, terms),
         "base_model": run.base_model and run.base_model.partition("@")[0],
     }
     backbone = f" ({plain(run.base_model)})" if run.base_model else ""
@@ -73,7 +79,7 @@ def write_run_card(draft: Path, run: Run, metrics: dict[str, Any], root_metrics:
         *_scores(run.task, metrics),
         "Validation rows guided training, so only a test score is an unbiased estimate.",
         "## Data and licence",
-        _credit(run.data.get("credit"), run.task),
+        _credit(terms, run.task),
         *(sentence for flag, sentence in ALSO_LEARNT_FROM.items() if run.flags.get(flag)),
         f"Rows: {rows}. Text is given {PREPARED[run.preparation]}. `run.json` has every setting.",
         "## Limits",
@@ -104,11 +110,11 @@ def write_ensemble_card(draft: Path, task: Task, record: dict[str, Any], metrics
         *_scores(task, metrics),
         "Rows that the ensemble was fitted on are scored by cross-fitting. `report.html` compares members and methods.",
         "## Data and licence",
-        _credit(record.get("credit"), task),
+        _credit(terms_of(record), task),
         "## Limits",
         _limits(task, languages),
     ]
-    header = {"library_name": "polarkit", **_header(task, languages, record.get("credit"))}
+    header = {"library_name": "polarkit", **_header(task, languages, terms_of(record))}
     (draft / "README.md").write_text(_card(header, sections), encoding="utf-8")
 
 
@@ -117,10 +123,10 @@ def card_for_hub(card: str, repo_id: str) -> str:
 
 
 def dataset_card(model_id: str, dataset_id: str, record: dict[str, Any], splits: Sequence[str]) -> str:
-    credit = record.get("data", record).get("credit")
+    terms = terms_of(record)
     files = [{"split": split, "path": f"{split}.parquet"} for split in splits]
     header = {
-        "license": _licence(credit),
+        "license": _hub_licence(terms),
         "tags": ["polarkit"],
         "task_categories": ["text-classification"],
         "configs": [{"config_name": "default", "data_files": files}],
@@ -139,7 +145,7 @@ def dataset_card(model_id: str, dataset_id: str, record: dict[str, Any], splits:
         _code(["from datasets import load_dataset", "", f"print(load_dataset({json.dumps(dataset_id)}))"]),
         _table(["Column", "Holds"], columns),
         "## Data and licence",
-        _credit(credit, Task.from_json(record["task_definition"])),
+        _credit(terms, Task.from_json(record["task_definition"])),
     ]
     return _card(header, sections)
 
@@ -156,25 +162,30 @@ def _card(header: dict[str, Any], sections: Iterable[str]) -> str:
     return f"---\n{fields}---\n\n" + "\n\n".join(filter(None, sections)) + "\n"
 
 
-def _header(task: Task, languages: Sequence[str], credit: str | None) -> dict[str, Any]:
+def _header(task: Task, languages: Sequence[str], terms: Terms) -> dict[str, Any]:
     return {
         "pipeline_tag": "text-classification",
         # The Hub refuses a card with a language that is not an ISO 639 code.
         "language": [lang for lang in languages if re.fullmatch("[a-z]{2,3}", lang) and lang != UNKNOWN_LANGUAGE],
-        "license": _licence(credit),
+        "license": _hub_licence(terms),
         "tags": ["polarkit", *([task.name] if task.campaign else [])],
     }
 
 
-def _licence(credit: str | None) -> str | None:
-    return next((tag for name, tag in LICENCES.items() if name in (credit or "")), None)
+def _hub_licence(terms: Terms) -> str | None:
+    if not terms.license:
+        return None
+    name = "-".join(terms.license.lower().split())
+    return name if name in HUB_LICENCES else "other"
 
 
-def _credit(credit: str | None, task: Task) -> str:
-    if not credit:
+def _credit(terms: Terms, task: Task) -> str:
+    licence = f" Licence: {plain(terms.license)}." if terms.license else ""
+    if not terms.credit:
         polar = " If it is POLAR's, credit its organisers and annotators and follow CC BY-NC-SA 4.0."
-        return "The source and licence of the labelled data were not recorded." + polar * (task.campaign == "polar")
-    return f"{plain(credit)} The terms of any pretrained model that was used also apply."
+        lacking = "source of the labelled data was" if licence else "source and licence of the labelled data were"
+        return f"The {lacking} not recorded.{licence}" + polar * (task.campaign == "polar")
+    return f"{plain(terms.credit)}{licence} The terms of any pretrained model that was used also apply."
 
 
 def _title(task: Task) -> str:
@@ -232,12 +243,11 @@ def _scores(task: Task, metrics: dict[str, Any]) -> list[str]:
     if not columns:
         return ["No labelled rows were scored."]
     languages = sorted({lang for scores in columns.values() for lang in scores["by_language"]})
-    rows = [["**All**", *(f"**{scores['score']:.3f}**" for scores in columns.values())]]
+    rows = [["**All**", *(f"**{overall_figure(scores)}**" for scores in columns.values())]]
     for lang in languages if len(languages) > 1 else []:
-        cells = (scores["by_language"].get(lang) for scores in columns.values())
-        rows.append([plain(lang), *("" if cell is None else f"{cell:.3f}" for cell in cells)])
+        rows.append([plain(lang), *(language_figure(scores, lang) for scores in columns.values())])
     averaged = len(languages) > 1 and not is_pooled(task)
-    caption = f"The metric is {metric_name(task)}{', averaged over languages' * averaged}."
+    caption = f"The metric is {metric_name(task)}{', averaged over languages' * averaged}. Brackets hold 95% intervals."
     return [_table(["Language", *columns], rows), caption]
 
 

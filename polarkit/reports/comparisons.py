@@ -3,14 +3,15 @@
 import csv
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from polarkit.metrics import Scores, bootstrap_scores, decisions_of, score_split
+from polarkit.intervals import ROUNDS, Interval, centred, estimate_split, interval_of_mean
+from polarkit.metrics import Scores, bootstrap_scores, decisions_of
 from polarkit.probabilities import Probabilities
 from polarkit.tasks import Task
 
-ROUNDS = 1000
 # Macro-F1 on the full official test set, from github.com/Polar-SemEval/Leaderboards.
 PUBLISHED = Path(__file__).with_name("published.csv")
 
@@ -23,14 +24,7 @@ class Estimate:
 
     @classmethod
     def of(cls, value: float, resampled: np.ndarray) -> "Estimate":
-        """The middle 95% of the resamples, moved so that their mean is the value.
-
-        A resample that draws none of a rare label's positives scores 0 on it. Unmoved, the interval of a small split
-        would therefore lie too low, and could miss the value itself.
-        """
-        resampled = resampled[~np.isnan(resampled)]
-        low, high = np.quantile(resampled, [0.025, 0.975]) - resampled.mean() + value
-        return cls(value, low, high)
+        return cls(value, *centred(value, resampled))
 
 
 @dataclass(frozen=True)
@@ -40,8 +34,8 @@ class Standing:
     score: Estimate
     # This score less the result's, on the same resamples.
     difference: Estimate
-    # NaN where the task has no soft track.
-    soft: float
+    # The soft track's entry, where the task has one.
+    soft: dict[str, Any] | None
 
 
 def standings(task: Task, result: Probabilities, candidates: dict[str, Probabilities]) -> dict[str, list[Standing]]:
@@ -49,7 +43,7 @@ def standings(task: Task, result: Probabilities, candidates: dict[str, Probabili
     entrants: dict[str | None, Probabilities] = {None: result}
     entrants.update(candidates.items())
     resamples = bootstrap_scores(task, result, [decisions_of(task, split) for split in entrants.values()], ROUNDS, 0)
-    scores = [score_split(task, split) for split in entrants.values()]
+    scores = [estimate_split(task, split, gated=False) for split in entrants.values()]
     tables = {}
     for index, part in enumerate(task.parts):
         if part.name not in scores[0]:
@@ -58,8 +52,7 @@ def standings(task: Task, result: Probabilities, candidates: dict[str, Probabili
         for name, score, resampled in zip(entrants, scores, resamples[..., index], strict=True):
             if own := score.get(part.name):
                 gain = Estimate.of(own["score"] - scores[0][part.name]["score"], resampled - resamples[0, :, index])
-                soft = own["soft"]["score"] if "soft" in own else np.nan
-                rows.append(Standing(name, Estimate.of(own["score"], resampled), gain, soft))
+                rows.append(Standing(name, Estimate(own["score"], *own["interval"]), gain, own.get("soft")))
         tables[part.name] = [rows[0], *sorted(rows[1:], key=lambda row: -row.score.value)]
     return tables
 
@@ -71,6 +64,7 @@ class Published:
     yeze: float
     best: float
     best_team: str
+    interval: Interval | None
 
 
 def beside_published(task: Task, scores: Scores) -> dict[str, list[Published]]:
@@ -78,15 +72,16 @@ def beside_published(task: Task, scores: Scores) -> dict[str, list[Published]]:
     entries = list(csv.DictReader(PUBLISHED.read_text(encoding="utf-8").splitlines()))
     tables = {}
     for part in task.parts:
-        ours = scores[part.name]["by_language"] if part.campaign == "polar" and part.name in scores else {}
+        if part.campaign != "polar" or part.name not in scores:
+            continue
+        ours, intervals = (scores[part.name][key] for key in ("by_language", "interval_by_language"))
         rows = [
-            Published(
-                entry["lang"], ours[entry["lang"]], float(entry["yeze"]), float(entry["best"]), entry["best_team"]
-            )
+            Published(lang, ours[lang], float(entry["yeze"]), float(entry["best"]), entry["best_team"], intervals[lang])
             for entry in entries
-            if int(entry["subtask"]) == part.number and entry["lang"] in ours
+            if int(entry["subtask"]) == part.number and (lang := entry["lang"]) in ours
         ]
         if rows:
             mean, yeze, best = np.mean([(row.ours, row.yeze, row.best) for row in rows], axis=0)
-            tables[part.name] = [*rows, Published("mean", mean, yeze, best, "")]
+            interval = interval_of_mean(scores[part.name], [row.lang for row in rows])
+            tables[part.name] = [*rows, Published("mean", mean, yeze, best, "", interval)]
     return tables

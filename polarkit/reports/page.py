@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from polarkit.metrics import Scores, decisions_of, is_pooled, score_splits
+from polarkit.intervals import ROUNDS
+from polarkit.metrics import Scores, decisions_of, is_pooled
 from polarkit.probabilities import Probabilities
-from polarkit.reports.comparisons import ROUNDS, beside_published, standings
+from polarkit.reports.comparisons import beside_published, standings
 from polarkit.reports.diagnoses import FEW_POSITIVES, cell_grid, class_confusion, reliability, widest_gaps
 from polarkit.reports.rendering import write_page
 from polarkit.tasks import Task
@@ -23,11 +24,11 @@ def write_report(
     task: Task,
     title: str,
     result: Mapping[str, Probabilities],
+    metrics: Mapping[str, Scores],
     candidates: Mapping[str, Mapping[str, Probabilities]] | None = None,
     notes: Sequence[str] = (),
 ) -> None:
     """`candidates` are members and methods, {name: {split: rows}}, with the rows and labels of `result`."""
-    metrics = score_splits(task, dict(result))
     # The page opens on its first split, which should be the one furthest from training that has gold.
     names = sorted(result, key=lambda name: (name not in metrics, name != "test", name != "validation"))
     splits = []

@@ -1,58 +1,76 @@
-"""Scores as plain-text tables."""
+"""Scores as plain-text tables, each with its interval."""
+
+from collections.abc import Sequence
+from typing import Any
 
 from polarkit.data.tables import aligned
-from polarkit.metrics import Scores, score_split
+from polarkit.intervals import estimate_split
+from polarkit.metrics import Scores
 from polarkit.probabilities import Probabilities
 from polarkit.tasks import Task
 
 NO_GOLD = "No rows have gold labels, so there are no scores."
+LEGEND = "Brackets hold 95% intervals, which cover the choice of rows and not of the training seed."
 
 
-def score_table(metrics: dict[str, Scores]) -> str:
-    """A row for each language, and a column for each split and part of a metrics.json."""
-    columns = _columns(metrics)
-    if not columns:
-        return NO_GOLD
-    scores = list(columns.values())
-    langs = sorted({lang for score in scores for lang in score["by_language"]})
-    rows = [[lang, *(_figure(score["by_language"].get(lang)) for score in scores)] for lang in langs]
-    rows.append(["overall", *(_figure(score["score"]) for score in scores)])
-    if any("gated_score" in score for score in scores):
-        rows.append(["if gated", *(_figure(score.get("gated_score")) for score in scores)])
-    return aligned([*_header("language", list(columns)), *rows])
+def figure(value: float | None, interval: Sequence[float] | None, decimals: int = 3) -> str:
+    """Runs that were stored without intervals have only the value."""
+    if value is None:
+        return "-"
+    return f"{value:.{decimals}f}" + (f" [{interval[0]:.{decimals}f}, {interval[1]:.{decimals}f}]" if interval else "")
 
 
-def comparison_table(task: Task, candidates: dict[str, dict[str, Probabilities]]) -> str:
-    """A row for each member or method, given as {name: {split: rows}}."""
-    scored = {
-        name: _columns({split_name: score_split(task, split) for split_name, split in splits.items()})
-        for name, splits in candidates.items()
-    }
-    # The fullest row sets the order, so that a member that covers one part does not.
-    keys = list(dict.fromkeys(key for columns in sorted(scored.values(), key=len, reverse=True) for key in columns))
-    if not keys:
-        return NO_GOLD
-    rows = [[name, *(_figure(columns.get(key, {}).get("score")) for key in keys)] for name, columns in scored.items()]
-    return aligned([*_header("", keys), *rows])
+def overall_figure(score: dict[str, Any], decimals: int = 3) -> str:
+    return figure(score.get("score"), score.get("interval"), decimals)
 
 
-def _columns(metrics: dict[str, Scores]) -> dict[tuple[str, str, str], dict]:
+def language_figure(score: dict[str, Any], lang: str, decimals: int = 3) -> str:
+    return figure(score["by_language"].get(lang), score.get("interval_by_language", {}).get(lang), decimals)
+
+
+def score_table(metrics: dict[str, Scores], decimals: int = 3) -> str:
+    """For each split of a metrics.json, a row for each language and a column for each part."""
+    tables = []
+    for split, parts in metrics.items():
+        columns = _columns(parts)
+        scores = list(columns.values())
+        langs = sorted({lang for score in scores for lang in score["by_language"]})
+        rows = [[lang, *(language_figure(score, lang, decimals) for score in scores)] for lang in langs]
+        rows.append(["overall", *(overall_figure(score, decimals) for score in scores)])
+        if any("gated_score" in score for score in scores):
+            rows.append(
+                ["if gated", *(figure(s.get("gated_score"), s.get("gated_interval"), decimals) for s in scores)]
+            )
+        if scores:
+            tables.append(f"{_title(split, scores)}\n{aligned([*_header('language', list(columns)), *rows])}")
+    return "\n\n".join([*tables, LEGEND]) if tables else NO_GOLD
+
+
+def comparison_table(task: Task, splits: dict[str, dict[str, Probabilities]]) -> str:
+    """For each split, a row for each member or method. They are given as {split's title: {name: rows}}."""
+    tables = []
+    for split, candidates in splits.items():
+        scored = {name: _columns(estimate_split(task, own, gated=False)) for name, own in candidates.items()}
+        # The fullest row sets the order, so that a member that covers one part does not.
+        fullest_first = sorted(scored.values(), key=len, reverse=True)
+        if keys := list(dict.fromkeys(key for columns in fullest_first for key in columns)):
+            rows = [[name, *(overall_figure(own.get(key, {})) for key in keys)] for name, own in scored.items()]
+            title = _title(split, list(fullest_first[0].values()))
+            tables.append(f"{title}\n{aligned([*_header('', keys), *rows])}")
+    return "\n\n".join([*tables, LEGEND]) if tables else NO_GOLD
+
+
+def _columns(parts: Scores) -> dict[tuple[str, str], dict[str, Any]]:
     return {
-        (split, part, track["metric"]): track
-        for split, parts in metrics.items()
-        for part, score in parts.items()
-        for track in (score, score.get("soft"))
-        if track
+        (part, track["metric"]): track for part, score in parts.items() for track in (score, score.get("soft")) if track
     }
 
 
-def _header(corner: str, keys: list[tuple[str, str, str]]) -> list[list[str]]:
-    splits, parts, metrics = zip(*keys, strict=True)
-    lines = [["", *splits]] if any(splits) else []
-    if len(set(parts)) > 1:
-        lines.append(["", *(part.removeprefix("polar") for part in parts)])
+def _title(split: str, scores: list[dict[str, Any]]) -> str:
+    return f"{split}: {max(score['rows'] for score in scores):,} rows"
+
+
+def _header(corner: str, keys: list[tuple[str, str]]) -> list[list[str]]:
+    parts, metrics = zip(*keys, strict=True)
+    lines = [["", *(part.removeprefix("polar") for part in parts)]] if len(set(parts)) > 1 else []
     return [*lines, [corner, *metrics]]
-
-
-def _figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:.4f}"

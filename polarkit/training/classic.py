@@ -1,50 +1,96 @@
 """Training a kind that fits in one call."""
 
+import contextlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from polarkit.data.posts import Posts
 from polarkit.data.preparation import prepare
+from polarkit.data.splits import assign_folds
+from polarkit.errors import UserError
 from polarkit.models.kinds import classic_module
 from polarkit.processes import say
-from polarkit.training.jobs import Job, Result, scored_posts
+from polarkit.training.base_rates import fit_shift, rare_sides
+from polarkit.training.jobs import Job, Result, held_out_posts, scored_posts
 from polarkit.training.study import Study
 
 if TYPE_CHECKING:
     from polarkit.training.features import Features
 
+Fit = Callable[[Posts, np.ndarray], Any]
+Score = Callable[[Any, Posts], np.ndarray]
+# With fewer held-out rows than this, a kind that fits quickly also holds out folds of its own training rows.
+ENOUGH_ROWS = 2000
+INNER_FOLDS = 5
+
 
 def train_classic(study: Study, job: Job, folder: Path | None) -> Result:
-    args, posts, targets = study.args, job.train, _begin(study, job)
-    model = classic_module(study.kind).fit(posts, prepare(posts, args.text_preparation), targets, study.task, args.seed)
-    if folder:
-        model.save(folder)
-    scored = scored_posts(study.corpus, job)
-    return Result(
-        {name: model.score(prepare(own, args.text_preparation), own.langs) for name, own in scored.items()}, {}
-    )
+    preparation = study.args.text_preparation
+
+    def fit(posts: Posts, targets: np.ndarray) -> Any:
+        return classic_module(study.kind).fit(posts, prepare(posts, preparation), targets, study.task, study.args.seed)
+
+    def score(model: Any, posts: Posts) -> np.ndarray:
+        return model.score(prepare(posts, preparation), posts.langs)
+
+    # The other kinds search a grid in every fit.
+    return _train(study, job, folder, fit, score, quick=study.kind == "tfidf")
 
 
 def train_probe(study: Study, job: Job, folder: Path | None, features: "Features") -> Result:
     from polarkit.models import probe
 
-    targets = _begin(study, job)
-    model = probe.fit(features.of(job.train), job.train.langs, targets, study.task, study.args.loss != "bce")
+    def fit(posts: Posts, targets: np.ndarray) -> Any:
+        return probe.fit(features.of(posts), posts.langs, targets, study.task, study.args.loss != "bce")
+
+    def score(model: Any, posts: Posts) -> np.ndarray:
+        return model.score(features.of(posts), posts.langs)
+
+    result = _train(study, job, folder, fit, score, quick=True)
+    if folder and job.fold == 0:
+        features.save_backbone(folder / probe.BACKBONE_FOLDER)
+    return result
+
+
+def _train(study: Study, job: Job, folder: Path | None, fit: Fit, score: Score, quick: bool) -> Result:
+    args, task, posts = study.args, study.task, job.train
+    say(f"Fitting the {job.name} on {len(posts):,} rows." if not args.folds else f"Fitting {job.name}.")
+    targets = flags = study.labels(posts)
+    if args.teacher:
+        targets, _, flags = study.teacher.teach(posts, targets, args.teacher_weight)
+    model = fit(posts, targets)
+
+    shift, sides = job.shift, rare_sides(task, flags)
+    if shift is None and (args.teacher or (args.targets == "hard" and args.loss != "bce" and sides.any())):
+        held_out = held_out_posts(study.corpus, job)
+        trials = [(model, held_out, study.labels(held_out))]
+        if args.teacher or (quick and len(held_out) < ENOUGH_ROWS):
+            trials = _cross_fitted(fit, posts, targets, flags) or trials
+
+        def held_out_prob(shift: np.ndarray) -> np.ndarray:
+            return np.concatenate([score(own.shifted(shift), rows) for own, rows, _ in trials])
+
+        wanted = np.concatenate([own for _, _, own in trials])
+        shift = fit_shift(task, held_out_prob, wanted, sides, taught=bool(args.teacher)).tolist()
+    if shift:
+        model = model.shifted(np.array(shift))
     if folder:
         model.save(folder)
-        if job.fold == 0:
-            features.save_backbone(folder / probe.BACKBONE_FOLDER)
-    scored = scored_posts(study.corpus, job)
-    return Result({name: model.score(features.of(own), own.langs) for name, own in scored.items()}, {})
+    return Result({name: score(model, own) for name, own in scored_posts(study.corpus, job).items()}, {}, shift)
 
 
-def _begin(study: Study, job: Job) -> np.ndarray:
-    """Announce the job, and give its targets."""
-    args, posts = study.args, job.train
-    say(f"Fitting the {job.name} on {len(posts):,} rows." if not args.folds else f"Fitting {job.name}.")
-    targets = study.labels(posts)
-    if args.teacher:
-        # These kinds balance their classes themselves, so the teacher's thresholds are of no use to them.
-        targets, _ = study.teacher.teach(posts, targets, args.teacher_weight)
-    return targets
+def _cross_fitted(
+    fit: Fit, posts: Posts, targets: np.ndarray, flags: np.ndarray
+) -> list[tuple[Any, Posts, np.ndarray]]:
+    """Models that each left a fold out, with its rows and their flags: as many as give enough rows."""
+    trials: list[tuple[Any, Posts, np.ndarray]] = []
+    # A few large groups can't be dealt into that many folds.
+    with contextlib.suppress(UserError):
+        folds = assign_folds(posts, INNER_FOLDS)
+        for held in (folds == fold for fold in range(INNER_FOLDS)):
+            if sum(len(rows) for _, rows, _ in trials) < ENOUGH_ROWS:
+                trials.append((fit(posts.take(~held), targets[~held]), posts.take(held), flags[held]))
+    return trials

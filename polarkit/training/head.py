@@ -44,3 +44,11 @@ def calibrate(model: Any, task: Task, prob: np.ndarray, votes: np.ndarray) -> No
         # Without a bias, as in decoders, a slope that was fitted along with a shift would be wrong.
         if layer.bias is not None or task.kind == "exclusive":
             layer.weight[rows] *= slope
+
+
+@torch.no_grad()
+def add_to_logits(model: Any, task: Task, shift: list[float]) -> None:
+    """A decoder's output layer has no bias to take it."""
+    layer = output_layer(model)
+    if layer.bias is not None:
+        layer.bias += layer.bias.new_tensor([0, *shift] if task.kind == "binary" else shift)

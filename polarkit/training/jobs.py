@@ -12,6 +12,8 @@ from polarkit.probabilities import Probabilities
 
 @dataclass(frozen=True)
 class Job:
+    """One model to train."""
+
     name: str
     train: Posts
     # Whether the validation split chooses the epoch. If not, the last one is kept.
@@ -20,13 +22,18 @@ class Job:
     scored: dict[str, np.ndarray]
     # Its place in the run, or None for a model that is not kept.
     fold: int | None = 0
+    # What to add to its logits, where it has no held-out rows to find that on. See `base_rates`.
+    shift: list[float] | None = None
 
 
 @dataclass(frozen=True)
 class Result:
+    """What a finished job leaves besides its model."""
+
     # By split, for the job's `scored` rows.
     prob: dict[str, np.ndarray]
     history: dict
+    shift: list[float] | None = None
 
 
 def plan_jobs(corpus: Corpus, folds: int | None, refit: bool) -> list[Job]:
@@ -55,6 +62,12 @@ def plan_jobs(corpus: Corpus, folds: int | None, refit: bool) -> list[Job]:
 
 def scored_posts(corpus: Corpus, job: Job) -> dict[str, Posts]:
     return {name: getattr(corpus, name).take(rows) for name, rows in job.scored.items() if len(rows)}
+
+
+def held_out_posts(corpus: Corpus, job: Job) -> Posts:
+    """The rows that the job's model has not trained on and may be adjusted by, which test rows never are."""
+    parts = [posts for name, posts in scored_posts(corpus, job).items() if name != "test"]
+    return concatenate(parts or [corpus.train.take(slice(0))])
 
 
 def merge(corpus: Corpus, jobs: Sequence[Job], results: Sequence[Result]) -> dict[str, Probabilities]:

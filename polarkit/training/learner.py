@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,8 @@ from polarkit.models.transformer import TorchBackend
 from polarkit.probabilities import Probabilities
 from polarkit.processes import gather_rows, join, on_main, own_rows, say
 from polarkit.training import embeddings, head, lora
-from polarkit.training.jobs import Job, scored_posts
+from polarkit.training.base_rates import fit_shift, rare_sides, shifted
+from polarkit.training.jobs import Job, held_out_posts, scored_posts
 from polarkit.training.losses import Loss, coefficients, positive_weights
 from polarkit.training.masking import Masking
 from polarkit.training.steps import Feed, plan_steps
@@ -64,9 +66,10 @@ class Learner:
         self.study, self.job, self.accelerator = study, job, accelerator
         args, task, backbone, device = study.args, study.task, study.backbone, accelerator.device
         self.seed = args.seed + 1000 * (job.fold or 0)
+        self.shift = job.shift
         targets = study.labels(job.train)
         if args.teacher:
-            targets, positive = study.teacher.teach(job.train, targets, args.teacher_weight)
+            targets, positive, _ = study.teacher.teach(job.train, targets, args.teacher_weight)
         else:
             positive = positive_weights(args.loss, targets, job.train.langs)
         pushes = coefficients(task, targets, positive, args.parent_weight)
@@ -131,6 +134,10 @@ class Learner:
         study, args, model = self.study, self.study.args, self.model
         if self.job.validates and args.targets == "soft" and not args.teacher:
             head.calibrate(model, study.task, self.validate().prob, study.labels(study.corpus.validation))
+        if self.shift is None and args.loss == "balanced":
+            self.shift = self._base_rate_shift()
+        if self.shift:
+            head.add_to_logits(model, study.task, self.shift)
         if self.shrunk:
             embeddings.restore(model)
         if self.adapted:
@@ -148,6 +155,14 @@ class Learner:
         if not all(np.isfinite(own).all() for own in prob.values()):
             raise UserError("The trained model's probabilities are not finite. Lower --learning_rate, or pass --fp32.")
         return prob
+
+    def _base_rate_shift(self) -> list[float] | None:
+        study, held_out = self.study, held_out_posts(self.study.corpus, self.job)
+        sides = rare_sides(study.task, study.labels(self.job.train))
+        if not sides.any() or not len(held_out):
+            return None
+        prob = self._score(held_out)
+        return fit_shift(study.task, partial(shifted, study.task, prob), study.labels(held_out), sides).tolist()
 
     def _score(self, posts: Posts) -> np.ndarray:
         tokens = self.study.tokens.of(posts.take(own_rows(len(posts))))

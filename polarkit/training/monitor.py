@@ -12,9 +12,11 @@ import torch
 from tqdm import tqdm
 
 from polarkit.errors import UserError
-from polarkit.metrics import headline, score_split
+from polarkit.intervals import estimate_split
+from polarkit.metrics import headline
 from polarkit.probabilities import Probabilities
 from polarkit.processes import is_main, on_main, orphaned
+from polarkit.reports.terminal import overall_figure
 from polarkit.tasks import Task
 from polarkit.training.state import TrainingState
 from polarkit.training.steps import Feed
@@ -81,10 +83,12 @@ class Monitor:
             raise self._diverged("its predictions are")
         gold, prob = task.trusted(split.gold, split.langs), split.prob.astype(float).clip(1e-7, 1 - 1e-7)
         log_loss = -np.nanmean(gold * np.log(prob) + (1 - gold) * np.log1p(-prob))
-        epoch = {"score": headline(score_split(task, split)), "log_loss": float(log_loss)}
+        scores = estimate_split(task, split, gated=False)
+        epoch = {"score": headline(scores), "log_loss": float(log_loss)}
         self.history.epochs.append(epoch)
         self.accelerator.log({f"validation/{name}": value for name, value in epoch.items()}, self.history.step)
-        self._say(f"Epoch {len(self.history.epochs)}: validation score {epoch['score']:.4f}, log loss {log_loss:.4f}")
+        shown = " / ".join(map(overall_figure, scores.values()))
+        self._say(f"Epoch {len(self.history.epochs)}: validation score {shown}, log loss {log_loss:.4f}")
         if len(split) > 1 and prob.std(axis=0).max() < 0.005:
             self._say(
                 "Warning: the model gives every post nearly the same probabilities. If that lasts, it has collapsed: "

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from polarkit.data.check import describe
-from polarkit.data.corpus import load_corpus
+from polarkit.data.corpus import load_corpus, read_unlabelled
 from polarkit.data.flags import Columns
-from polarkit.data.posts import Posts, concatenate
-from polarkit.data.sources import read_posts
+from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, concatenate
 from polarkit.errors import UserError
 from polarkit.models.kinds import CLASSIC, NETWORKS, kind_of
+from polarkit.models.language_id import Identifier
 from polarkit.models.tokens import TokenStore
+from polarkit.probabilities import SPLITS
 from polarkit.processes import say
 from polarkit.training.jobs import plan_jobs
 from polarkit.training.recipe import derive
@@ -32,20 +33,22 @@ PATHS = ("data", "model", "backbone", "teacher", "word_vectors", "extra_train", 
 
 
 class Study:
+    """A run's plan, made from its flags and its data."""
+
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
         self.kind = kind_of(args.model)
         corpus = load_corpus(args)
         if args.trust_all_labels:
             corpus = replace(corpus, task=replace(corpus.task, unreliable_cells=()))
-        self.task = corpus.task
+        self.corpus, self.task = corpus, corpus.task
         self.fingerprint = corpus.fingerprint
         if args.unlabelled:
-            texts = read_posts(args.unlabelled, None, Columns.from_args(args))
+            texts = read_unlabelled(args.unlabelled, corpus, Columns.from_args(args))
             self.fingerprint += hashlib.sha256("\0".join(texts.texts).encode()).hexdigest()
-            texts = replace(texts, gold=np.full((len(texts), len(self.task.labels)), np.nan, np.float32), soft=None)
-            corpus = replace(corpus, extra=concatenate([corpus.extra, texts]) if corpus.extra else texts)
-        self.corpus = corpus
+            unnamed = texts.langs == UNKNOWN_LANGUAGE
+            texts.langs[unnamed] = self.identifier.identify(texts.texts[unnamed])[0]
+            self.corpus = corpus = replace(corpus, extra=concatenate([corpus.extra, texts]) if corpus.extra else texts)
         if args.targets == "soft" and corpus.train.soft is None:
             raise UserError("--targets soft needs annotators' votes or labels between 0 and 1, and this data has none.")
         args.targets = args.targets or ("hard" if corpus.train.soft is None else "soft")
@@ -62,9 +65,18 @@ class Study:
             lengths = self.tokens.of(corpus.train).lengths
             if self.kind in NETWORKS:
                 derive(args, self.task, self.backbone.width, self.backbone.has_word_head, lengths)
-            truncated = float((lengths >= args.max_length).mean())
+            truncated = {name: self.tokens.truncated(getattr(corpus, name)) for name in SPLITS}
         say(describe(corpus, truncated))
         self.jobs = plan_jobs(corpus, args.folds, args.refit)
+
+    @cached_property
+    def identifier(self) -> Identifier:
+        return Identifier.fit(self.corpus.train)
+
+    def check_teacher(self) -> None:
+        """The last job trains on the most rows."""
+        if self.args.teacher:
+            self.teacher.check(self.jobs[-1].train)
 
     @cached_property
     def teacher(self) -> Any:

@@ -1,24 +1,40 @@
 """Distillation: targets from a teacher's probabilities, and loss weights from its thresholds."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from polarkit import hub
 from polarkit.combining.alignment import align
-from polarkit.combining.ensembles import ENSEMBLE_RECORD, Ensemble
+from polarkit.combining.ensembles import Ensemble
 from polarkit.combining.members import load_member
 from polarkit.combining.rows import Languages
 from polarkit.combining.rules import Method, Settings, fit_rules
 from polarkit.combining.selection import fitting_rows
-from polarkit.combining.thresholds import threshold_matrix
+from polarkit.combining.thresholds import decide, threshold_matrix
 from polarkit.cuts import CUT_RANGE
 from polarkit.data.posts import Posts
 from polarkit.errors import UserError
 from polarkit.predictor import Predictor
 from polarkit.probabilities import in_label_order
+from polarkit.processes import gather_rows, own_rows
+from polarkit.records import ENSEMBLE_RECORD
 from polarkit.tasks import Task
 
 
+class Lesson(NamedTuple):
+    """For each row and label."""
+
+    targets: np.ndarray
+    # Of a target's positive part. (1 - t) / t moves the best answer for a probability of t to 0.5.
+    weights: np.ndarray
+    # The teacher's decision, blended with gold as the targets are. A student should flag about as many.
+    flags: np.ndarray
+
+
 class Teacher:
+    """A run, an ensemble or a probability dataset whose probabilities a student learns."""
+
     def __init__(self, ref: str, task: Task) -> None:
         self.task = task
         self.member = member = load_member(ref)
@@ -33,20 +49,29 @@ class Teacher:
             # A run has no thresholds of its own, so it gets those of an ensemble of one.
             self.rule = fit_rules(Settings(task), [Method("soft")], fitting_rows(task, self.stored)[0])[0]
 
-    def teach(self, posts: Posts, gold: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
-        """Targets in which the teacher has this share, and the weight of their positive part.
+    def check(self, posts: Posts) -> None:
+        """Refuse now whatever teaching these posts would refuse, without scoring any."""
+        if (unscored := self._stored(posts)[1]).any():
+            self._require_model(posts.take(unscored))
 
-        A weight of (1 - t) / t moves the best answer for a probability of t to 0.5, where `pipeline()` users cut.
-        """
-        languages, prob = Languages.of(posts.langs), self._probabilities(posts)
-        if not self.calibrated:
-            prob = self.rule.combine(prob[None], languages)
-        targets = np.where(np.isnan(gold), prob, np.where(np.isnan(prob), gold, share * prob + (1 - share) * gold))
+    def teach(self, posts: Posts, gold: np.ndarray, share: float) -> Lesson:
+        """`share` is the teacher's in the targets, and gold has the rest."""
+
+        def blend(own: np.ndarray) -> np.ndarray:
+            return np.where(np.isnan(gold), own, np.where(np.isnan(own), gold, share * own + (1 - share) * gold))
+
+        languages, (raw, unscored) = Languages.of(posts.langs), self._stored(posts)
+        if unscored.any():
+            model = self._require_model(new := posts.take(unscored))
+            scored = gather_rows(model.score(new.take(own_rows(len(new)))).prob)
+            raw[unscored] = in_label_order(scored, model.task.labels, self.task.labels)
+        prob = raw if self.calibrated else self.rule.combine(raw[None], languages)
+        decisions = decide(self.task, self.rule.thresholds if self.calibrated else {}, raw, languages)
         cuts = threshold_matrix(self.task, self.rule.thresholds, languages).clip(*CUT_RANGE)
-        return targets, (1 - cuts) / cuts
+        return Lesson(blend(prob), (1 - cuts) / cuts, blend(np.where(np.isnan(raw), np.nan, decisions)))
 
-    def _probabilities(self, posts: Posts) -> np.ndarray:
-        """Out of fold where the teacher stored them, since it has learned those rows' gold labels by heart."""
+    def _stored(self, posts: Posts) -> tuple[np.ndarray, np.ndarray]:
+        """Its stored probabilities, and the rows that have none. It has learned its training rows' gold by heart."""
         prob = np.full(posts.gold.shape, np.nan, np.float32)
         unscored = np.ones(len(posts), bool)
         labelled = np.flatnonzero(~np.isnan(posts.gold).all(axis=1))
@@ -60,13 +85,13 @@ class Teacher:
                 # Equal ids with other labels are other posts.
                 continue
             prob[own], unscored[own] = table.prob[0, theirs], False
-        if unscored.any():
-            if self.member.source is None:
-                raise UserError(
-                    f"--teacher {self.member.ref} is a probability dataset, and {unscored.sum():,} training rows "
-                    f"(such as id {posts.ids[unscored][0]!r}) are not in it with the same labels. "
-                    "Give it out-of-fold rows for the same data, or name a run or an ensemble, which can score them."
-                )
-            teacher = Predictor(self.member.ref)
-            prob[unscored] = in_label_order(teacher.score(posts.take(unscored)), teacher.task.labels, self.task.labels)
-        return prob
+        return prob, unscored
+
+    def _require_model(self, posts: Posts) -> Predictor:
+        if self.member.source is None:
+            raise UserError(
+                f"--teacher {self.member.ref} is a probability dataset, and {len(posts):,} training rows "
+                f"(such as id {posts.ids[0]!r}) are not in it with the same labels. "
+                "Give it out-of-fold rows for the same data, or name a run or an ensemble, which can score them."
+            )
+        return Predictor(self.member.ref)

@@ -1,0 +1,77 @@
+"""What a user should know about scored rows: those in a language that the model never saw, and those cut short."""
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from polarkit.data.posts import UNKNOWN_LANGUAGE
+from polarkit.data.tables import listing
+from polarkit.models.language_id import FALSE_ALARMS
+
+if TYPE_CHECKING:
+    from polarkit.predictor import Predictor, Scored
+
+
+class Coverage:
+    """Counts over a stream of scored rows, and the notes that they call for."""
+
+    def __init__(self, predictor: "Predictor") -> None:
+        self.predictor = predictor
+        self.rows = self.truncated = 0
+        # By language: the rows that named one, the foreign rows by what they named, and the rows that were identified.
+        self.stated: Counter[str] = Counter()
+        self.foreign: Counter[str] = Counter()
+        self.identified: Counter[str] = Counter()
+
+    def add(self, stated: np.ndarray, scored: "Scored") -> None:
+        self.rows += len(stated)
+        self.truncated += int(scored.truncated.sum())
+        self.stated.update(stated.tolist())
+        self.foreign.update(stated[scored.foreign].tolist())
+        self.identified.update(scored.langs[stated != scored.langs].tolist())
+
+    def remarks(self) -> list[str]:
+        """What was done about rows that name no language, where that matters."""
+        named = sorted(self.predictor.languages - {UNKNOWN_LANGUAGE})
+        if len(named) > 1 and self.identified:
+            share = self._share(self.identified.total())
+            return [f"{share} name no language, and were identified as {_counts(self.identified)}."]
+        return []
+
+    def warnings(self) -> list[str]:
+        notes, named = [], sorted(self.predictor.languages - {UNKNOWN_LANGUAGE})
+        trained = f" It was trained on {listing(named, 30)}." if named else ""
+        # Where training named no languages, a stated one is known to be unseen only by the look of its rows.
+        by_name = UNKNOWN_LANGUAGE not in self.predictor.languages
+        unseen = Counter({
+            lang: rows
+            for lang, rows in self.stated.items()
+            if lang != UNKNOWN_LANGUAGE and lang not in named and (by_name or 2 * self.foreign[lang] > rows)
+        })  # fmt: skip
+        if unseen:
+            notes.append(
+                f"{self._share(unseen.total())} are in a language that the model never saw ({_counts(unseen)}), "
+                f"so their scores may be far off.{trained}"
+            )
+        foreign, unnamed = self.foreign[UNKNOWN_LANGUAGE], self.stated[UNKNOWN_LANGUAGE]
+        if foreign > FALSE_ALARMS * unnamed:
+            notes.append(
+                f"{self._share(foreign)} look unlike the training texts. If they are in a language that the model "
+                f"never saw, their scores may be far off.{trained}"
+            )
+        if unnamed and len(named) > 1 and self.predictor.uses_languages and not self.predictor.identifier.by_language:
+            notes.append(
+                f"{self._share(unnamed)} name no language, and this model was saved without a language identifier. "
+                "Give the language, or train the model again."
+            )
+        if self.truncated:
+            notes.append(f"{self._share(self.truncated)} were truncated to the length that the model reads.")
+        return notes
+
+    def _share(self, rows: int) -> str:
+        return f"{rows:,} of {self.rows:,} rows"
+
+
+def _counts(by_language: Counter[str]) -> str:
+    return listing(f"{lang} {rows:,}" for lang, rows in by_language.most_common())
