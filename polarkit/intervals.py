@@ -139,11 +139,9 @@ def centred(value: float, resampled: np.ndarray) -> Interval:
 
 
 def _interval(part: Task, value: float, resampled: np.ndarray) -> Interval:
-    low, high = centred(value, resampled)
-    if part.metric == "icm":
-        return [low, high]
-    # An F1 near 0 or 1 is no surer for it, so what lies outside that range goes to the other side.
-    return [max(low - max(high - 1, 0), 0), min(high - min(low, 0), 1)]
+    """It spans both the resamples and their centred form, since a rare label's F1 on few rows tends to be too low."""
+    ends = [*centred(value, resampled), *np.nanquantile(resampled, [0.025, 0.975]).tolist()]
+    return [min(ends), max(ends)] if part.metric == "icm" else [max(min(ends), 0.0), min(max(ends), 1.0)]
 
 
 def _estimates(task: Task, tables: dict[str, tuple[np.ndarray, np.ndarray]]) -> Scores:

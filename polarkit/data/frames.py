@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from polarkit.data.flags import Columns
+from polarkit.data.headers import TEXT_NAMES
 from polarkit.data.ids import Occurrences, hash_ids
 from polarkit.data.languages import normalise, refuse_slip
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts
@@ -36,6 +37,8 @@ def as_table(value: Any) -> Table | None:
 
 
 def posts_from_table(table: Table, columns: Columns, context: bool) -> Posts:
+    if not (columns.text_column or any(map(table.find, TEXT_NAMES))):
+        table.require("text", "Rename the column of texts, or pass that column itself.")
     # Only references to context need the ids.
     reader = Reader(None, columns if context else replace(columns, id_column="none"), unique_ids=False)
     return reader.whole([table])[0] if context else reader.convert(table)

@@ -1,5 +1,6 @@
 """Texts as token ids, stored end to end."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,6 +16,7 @@ from polarkit.data.preparation import prepare
 TEXTS_A_CALL = 4096
 # A text with more characters than this for each token that is read is shortened before it is tokenized.
 CHARACTERS_A_TOKEN = 12
+_CUT_LAST_WORD, _CUT_FIRST_WORD = re.compile(r"\s\S{0,100}\Z"), re.compile(r"\A\S{0,100}(?=\s)")
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,8 @@ class Encoder:
         """Enough of a text to give the same tokens as all of it. A tokenizer reads the whole before it truncates."""
         size = CHARACTERS_A_TOKEN * self.limit
         while size < len(text):
-            kept = text[:size] if side == "right" else text[-size:]
+            # WordPiece has one token for a word of over 100 characters, but may have 100 for a part of it.
+            kept = _CUT_LAST_WORD.sub("", text[:size]) if side == "right" else _CUT_FIRST_WORD.sub("", text[-size:])
             # Tokens near the cut may differ, so as many again must lie between it and those that are read.
             if len(self._ids([kept], 2 * self.limit)[0]) == 2 * self.limit:
                 return kept
