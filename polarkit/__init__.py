@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 if TYPE_CHECKING:
     from polarkit.predictor import Predictor
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def load(model: str | Path, *, precision: Literal["fp32", "bf16", "int8"] | None = None) -> "Predictor":
