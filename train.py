@@ -16,7 +16,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from polarkit import processes
+from polarkit import __version__, processes
 from polarkit.arguments import COUNT, POSITIVE, SHARE, number
 from polarkit.data.flags import add_corpus_flags
 from polarkit.data.preparation import PREPARATIONS
@@ -241,7 +241,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     if only_push:
         record = read_record(workspace.record)
-        before = {**record["flags"], "data": record["data"]["fingerprint"]}
+        # Another release may read or split the same files otherwise, so then only the flags can be compared.
+        same_release = record["versions"].get("polarkit") == __version__
+        before = {**record["flags"], "data": record["data"]["fingerprint"] if same_release else study.fingerprint}
         require_same(before, {**study.flags(), "data": study.fingerprint}, f"{workspace.path} holds a finished run")
     processes.on_main(check_push, args, workspace.path)
     if not only_push:

@@ -124,23 +124,19 @@ def interval_of_mean(score: dict[str, Any], langs: Sequence[str]) -> Interval | 
     if not all(intervals):
         return None
     values = np.array([score["by_language"][lang] for lang in langs])
+    if len(langs) == len(score["by_language"]) and np.isclose(values.mean(), score["score"]):
+        return score["interval"]
     below, above = np.linalg.norm(np.array(intervals) - values[:, None], axis=0) / len(langs)
     return [float(values.mean() - below), float(values.mean() + above)]
 
 
-def centred(value: float, resampled: np.ndarray) -> Interval:
-    """The middle 95% of the resamples, moved so that their mean is the value.
-
-    Over many rare labels, resampling shifts a mean of F1s by more than its own spread. Unmoved, the interval could
-    therefore miss the value itself.
-    """
-    resampled = resampled[~np.isnan(resampled)]
-    return (np.quantile(resampled, [0.025, 0.975]) - resampled.mean() + value).tolist()
-
-
 def _interval(part: Task, value: float, resampled: np.ndarray) -> Interval:
-    """It spans both the resamples and their centred form, since a rare label's F1 on few rows tends to be too low."""
-    ends = [*centred(value, resampled), *np.nanquantile(resampled, [0.025, 0.975]).tolist()]
+    """It spans the middle 95% of the rounds, and the same moved to the other side of the value.
+
+    Where labels have few rows each, a mean of F1s is biased. The rounds show the size of that bias, but not its sign.
+    """
+    middle = np.nanquantile(resampled, [0.025, 0.975])
+    ends = [*middle.tolist(), *(middle + 2 * (value - np.nanmean(resampled))).tolist()]
     return [min(ends), max(ends)] if part.metric == "icm" else [max(min(ends), 0.0), min(max(ends), 1.0)]
 
 

@@ -36,7 +36,7 @@ def require_same(before: dict[str, Any], now: dict[str, Any], what: str) -> None
         if name != "data" and before.get(name) != now[name]
     ]
     if before.get("data") != now.get("data"):
-        changed.insert(0, "the data has changed")
+        changed.insert(0, "the data has changed, or a new release splits it otherwise")
     if changed:
         raise UserError(
             f"{what}, and since then {'; '.join(changed)}. Undo that, choose another --output_dir, "
@@ -207,7 +207,8 @@ class OutputFolder:
                 if step in ours and step.is_symlink():
                     break
                 can_enter = step != self.path / name and step.is_dir() and not step.is_symlink()
-                if os.path.lexists(step) and step not in ours and not can_enter:
+                can_replace = step in ours and not step.is_dir()
+                if os.path.lexists(step) and not can_replace and not can_enter:
                     raise UserError(
                         f"polarkit did not write {step}, and needs that name. Move it away and run the same command "
                         f"again. The new {self.record.stem} waits in {self.work}."

@@ -77,7 +77,6 @@ class Predictor:
         self.task, self._scorer, self.ensemble = self._load(hub.model_source(str(ref)))
         self.identifier = Identifier.load(self.runs)
         self.languages = {lang for run in self.runs.values() for lang in run.languages}
-        self.uses_languages = bool(self.ensemble) or any(run.kind in ("tfidf", "probe") for run in self.runs.values())
         self.uses_context = any(run.preparation == "context" for run in self.runs.values())
 
     def predict(self, texts: Any, languages: str | Iterable[str | None] | None = None) -> list[dict[str, Any]]:

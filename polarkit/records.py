@@ -1,7 +1,7 @@
 """run.json and ensemble.json: what each must hold. Every command opens them here, so none acts on an odd one."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Annotated, Any, TypeVar
 
@@ -18,6 +18,8 @@ RUN_RECORD, ENSEMBLE_RECORD = RECORDS = ("run.json", "ensemble.json")
 # The newest that is read. A record states the oldest format that describes it, so that earlier releases open it too.
 FORMAT_VERSION = 2
 METHODS = ("soft", "weighted", "hard", "stack", "stack-forest")
+# The releases whose `weights_hash` also covers a LoRA adapter.
+HASHED_ADAPTERS = ("0.1.0", "0.2.0")
 POLAR_LICENCE = "CC BY-NC-SA 4.0"
 # A folder can score text without these.
 NOT_THE_MODEL = {"probabilities", "adapter", "metrics.json", "history.json", "report.html", "README.md"}
@@ -101,6 +103,8 @@ class RunRecord(Model, kw_only=True):
         super().__post_init__()
         _require_known("kind", self.kind, KINDS)
         _require_known("preparation", self.preparation, PREPARATIONS)
+        columns = (value for name, value in self.flags.items() if name.endswith("_column"))
+        _require(all(isinstance(column, str | None) for column in columns), "a column's name is not a string")
         listed = 1 + len({found[0] for name in self.files if (found := re.match(r"folds/\d+/", name))})
         _require(self.folds == listed, f"it counts {self.folds} folds, but lists the files of {listed}")
 
@@ -230,17 +234,29 @@ def _checked(path: Path, schema: type[Schema]) -> Schema:
 
 def weights_hash(folder: Path) -> str:
     """Of a draft, for its record."""
-    return content_hash(folder, folder.rglob("*.safetensors"))
+    return content_hash(folder, _without_adapter(folder, folder.rglob("*.safetensors")))
 
 
 def check_model_files(path: Path) -> None:
-    """Other weights of the same shape load without complaint, and so does a tokenizer that lacks one of its files."""
-    folder, record = path.parent, read_record(path)
-    for name in record["files"]:
-        if NOT_THE_MODEL.isdisjoint(PurePosixPath(name).parts) and not (folder / name).is_file():
+    """Without one of its files a tokenizer may load all the same, and give other tokens."""
+    for name in read_record(path)["files"]:
+        if NOT_THE_MODEL.isdisjoint(PurePosixPath(name).parts) and not (path.parent / name).is_file():
             raise damaged(path, f"{name} is missing")
+    check_weights(path)
+
+
+def check_weights(path: Path) -> None:
+    """Other weights of the same shape load without complaint. A folder that lacks some is not judged here."""
+    folder, record = path.parent, read_record(path)
     weights = [folder / name for name in record["files"] if name.endswith(".safetensors")]
-    # The hash also covers a LoRA adapter, which the user may have deleted. Early ensembles have none.
+    if record.get("versions", {}).get("polarkit") not in HASHED_ADAPTERS:
+        weights = _without_adapter(folder, weights)
+    # Early ensembles have no hash.
     checkable = "weights_hash" in record and all(file.is_file() for file in weights)
     if checkable and content_hash(folder, weights) != record["weights_hash"]:
         raise damaged(path, f"its weights are not those that {path.name} was written for")
+
+
+def _without_adapter(folder: Path, files: Iterable[Path]) -> list[Path]:
+    """A LoRA adapter is a copy of what is merged into the weights, so a user may delete it."""
+    return [file for file in files if "adapter" not in file.relative_to(folder).parts]

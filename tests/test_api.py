@@ -44,6 +44,15 @@ def test_a_table_gives_its_text_and_language_columns(model, kind):
     assert model.predict(table["Tweet"], table["language"]) == model.predict(TEXTS, LANGS)
 
 
+def test_a_datasets_coded_languages_are_read_and_a_stream_is_refused(model):
+    from datasets import Dataset
+
+    table = Dataset.from_dict({"text": TEXTS, "lang": LANGS}).class_encode_column("lang")
+    assert model.predict(table) == model.predict(TEXTS, LANGS)
+    with pytest.raises(UserError, match="a batch at a time"):
+        model.predict(table.to_iterable_dataset())
+
+
 def test_a_frame_is_read_by_position_and_by_the_columns_that_training_named(tmp_path):
     frame = pd.read_csv(SAMPLE / "train" / "eng.csv").rename(columns={"text": "said"}).assign(text="other")
     frame.to_csv(tmp_path / "a.csv", index=False)
@@ -63,6 +72,7 @@ def test_missing_values_are_empty_texts_and_unknown_languages(model):
     missing = [None, float("nan"), pd.NA, pd.NaT, np.float32("nan")]
     assert model.predict(missing, missing) == model.predict([""] * 5)
     assert model.predict(pd.Series(["a", None], dtype="string")) == model.predict(["a", ""])
+    assert model.predict(pd.NA, pd.NA) == model.predict(float("nan")) == model.predict("")
     assert model.predict(iter([7, np.int64(7)])) == model.predict(["7", "7"])
     assert model.predict([]) == model.predict(pd.DataFrame({"text": []})) == []
 
@@ -77,6 +87,8 @@ def test_missing_values_are_empty_texts_and_unknown_languages(model):
         ([["a", "b"]], None, "type list"),
         ({"a", "b"}, None, "type set"),
         (None, None, "type NoneType"),
+        (np.array("a"), None, "type ndarray"),
+        (pd.Series({"text": "a", "lang": "en"}), None, "type Series"),
         (pd.DataFrame({"text": [b"a"]}), None, "column 'text': item 1 is of the type bytes"),
         (pd.DataFrame({"said": ["a"]}), None, "no column 'text'. Its columns are: said. Rename"),
         (pd.DataFrame([["a", "b"]], columns=["text", "text"]), None, "2 columns named 'text'"),

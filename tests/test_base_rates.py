@@ -1,16 +1,19 @@
 """Rare labels are flagged about as often as they occur, and a student about as often as its teacher."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
 from members import combine, opinions, world, write_run
 from running import predicted, probabilities, stored, trained
-from scipy.special import expit, softmax
+from scipy.special import expit, logit, softmax
 from tiny import FILLER, tiny_backbone
 
 import ensemble
 from polarkit.tasks import custom_task
 from polarkit.training.base_rates import fit_shift, rare_sides, shifted
+from polarkit.training.learner import Learner
 
 WORDS = np.array(FILLER)
 
@@ -118,10 +121,13 @@ def taught(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("teacher", "more"), [("ensemble", False), ("ensemble", True), ("run", True)])
-def test_a_tfidf_student_flags_about_as_many_as_its_teacher(taught, tmp_path, teacher, more):
+@pytest.mark.parametrize(
+    ("kind", "teacher", "more"),
+    [("tfidf", "ensemble", False), ("tfidf", "ensemble", True), ("tfidf", "run", True), ("svm", "ensemble", False)],
+)
+def test_a_student_flags_about_as_many_as_its_teacher(taught, tmp_path, kind, teacher, more):
     options = {"teacher": taught / teacher, "teacher_weight": 1, "unlabelled": taught / "more.csv" if more else None}
-    student = trained(tmp_path / "run", data=taught / "data", labels="rude", model="tfidf", **options)
+    student = trained(tmp_path / "run", data=taught / "data", labels="rude", model=kind, **options)
     theirs, ours = (predicted(model, taught / "data").rude.mean() for model in (taught / teacher, student))
     assert ours == pytest.approx(theirs, abs=0.03)
 
@@ -151,3 +157,28 @@ def test_a_dry_run_refuses_the_teachers_that_a_real_one_does(taught, monkeypatch
     monkeypatch.chdir(taught)
     with pytest.raises(SystemExit, match=message):
         trained("out", **{"data": "data", "labels": "rude", **options}, model="tfidf", teacher=teacher, dry_run=dry_run)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_decoder_takes_the_shift_without_a_bias(tmp_path, monkeypatch, family):
+    data = folder_of(tmp_path / "data", train=posts(9, 191, 0, rare_words=0), test=posts(9, 191, 1, rare_words=0))
+    job = {
+        "data": data,
+        "labels": "rude",
+        "model": tiny_backbone(tmp_path / "model", family),
+        "lora": family == "gpt2" or None,
+    }
+    logits = []
+    for shift in (0.0, 2.0):
+        monkeypatch.setattr(Learner, "_base_rate_shift", lambda _, shift=shift: [shift])
+        logits.append(logit(stored(trained(tmp_path / str(shift), **job, learning_rate=2e-3, max_steps=60)).prob_rude))
+    assert np.median(logits[1] - logits[0]) == pytest.approx(2, abs=0.3)
+
+
+@pytest.mark.parametrize(("highest", "moved"), [(-0.3, False), (-3, True)])
+def test_one_unflagged_positive_moves_an_ensembles_threshold_only_if_all_rows_are_far_below(tmp_path, highest, moved):
+    task = custom_task(("rare",))
+    split = world(task, 30, splits=("validation",), langs=("eng",))["validation"]
+    split = replace(split, prob=expit(highest - np.linspace(0, 4, 30))[:, None], gold=np.eye(30, 1, dtype="f4"))
+    record, _, _ = combine(tmp_path / "out", write_run(tmp_path / "run", task, {"validation": split}))
+    assert bool(record["thresholds"]) == moved

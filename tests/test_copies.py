@@ -43,6 +43,10 @@ def test_random_labels_on_retweets_score_about_a_half(tmp_path):
     [
         [wrapper.format("Hello  there") for wrapper in WRAPPERS],
         [LONG, f"RT @ann: {LONG[:95]}…", f"RT @a_longer_name: {LONG[:85]}…"],
+        [wrapper.format("Hello there.") for wrapper in ("{}", "@bo, {}", ".@bo {}", "@bo - {}", "RT {}", "RT: {}")],
+        [wrapper.format("Hi!") for wrapper in ("{}", 'MT @bo : "{}"', "{} (via @bo)", "{} (https://t.co/a)", "{} URL")],
+        ["你好世界", "@小明 你好世界", "RT @小红：你好世界"],
+        [LONG, f"RT @ann: {LONG[:95]}..."],
         ["😀", "RT @ann: 😀 https://t.co/a"],
         ["@ann 😀", "@ann 😡"],
         ["https://t.co/a", "https://t.co/a"],
@@ -54,7 +58,20 @@ def test_these_are_copies(texts):
 
 def test_these_are_not():
     texts = ["", "", "😀", "😡", "@ann", "@bo", "https://t.co/a", "https://t.co/b", "ann@a.org", "ann@b.org", "art"]
-    texts += ["art @bo x", "a x", "yes", "yes!", "#yes", "and/or", "and", f"{LONG} one", f"{LONG} two"]
+    texts += [
+        "art @bo x",
+        "a x",
+        "yes",
+        "yes!",
+        "#yes",
+        "yes.",
+        "同意 @小明你好",
+        "同意 @小红再见",
+        "and/or",
+        "and",
+        f"{LONG} one",
+        f"{LONG} two",
+    ]
     assert len(set(groups_of(*texts))) == len(texts)
 
 

@@ -17,10 +17,11 @@ from sklearn.metrics import f1_score
 from polarkit.combining.ensembles import Ensemble
 from polarkit.combining.members import load_member
 from polarkit.errors import UserError
+from polarkit.folders import read_json, write_json
 from polarkit.hub import Source, model_source
 from polarkit.probabilities import read_probabilities, write_probabilities
 from polarkit.publishing import push
-from polarkit.records import METHODS
+from polarkit.records import METHODS, weights_hash
 from polarkit.tasks import TASKS, custom_task
 
 PAIR, DETECT, POLAR = custom_task(("toxic", "spam")), TASKS["polardetect"], TASKS["polar"]
@@ -166,6 +167,7 @@ def test_an_ensemble_is_a_member_and_a_change_at_any_depth_is_noticed(tmp_path, 
     (runs[0] / "model.safetensors").write_text("retrained")
     with pytest.raises(UserError, match=r"member m0 .* has changed"):
         Ensemble.read(tmp_path / "inner").member_folders(Source(tmp_path / "inner"))
+    write_json(runs[0] / "run.json", read_json(runs[0] / "run.json") | {"weights_hash": weights_hash(runs[0])})
     combine(tmp_path / "inner", *runs[:2], "--overwrite_output_dir")
     with pytest.raises(UserError, match=r"member inner .* has changed"):
         assert_repeats(Source(tmp_path / "outer"), splits["test"])

@@ -34,6 +34,7 @@ def test_signs_are_five_classes_from_training_to_scoring(tmp_path, capsys):
 
 def test_only_a_mark_between_words_is_a_mere_separator():
     same = ["hate speech", "Hate-Speech", "hate_speech", " hate  speech", "hate / speech", "hate/speech"]
+    same += ["hate__speech", "hate- speech"]
     assert len(set(map(plain, same))) == 1
     different = ["-", "--", "_", "/", "A-", "A--", "A", "1/2", "1-2", "1 2", "score -1", "score 1", "-1", "_1"]
     assert len(set(map(plain, different))) == len(different)
@@ -55,9 +56,18 @@ def test_a_comma_that_could_be_either_is_asked_about_and_both_answers_work():
         (["a, b", "b, c", "c, a", "a, rare"], "a|b|c|rare", [[1, 1, 0, 0], [0, 1, 1, 0], [1, 0, 1, 0], [1, 0, 0, 1]]),
         (["Health, safety; Sport", "Sport", "Health, safety"], "Health, safety|Sport", [[1, 1], [0, 1], [1, 0]]),
         (["a; b", "b, a", "a"], "a|b", [[1, 1], [1, 1], [1, 0]]),
+        (["a, b", "a", "[]"], "a|b", [[1, 1], [1, 0], [0, 0]]),
     ],
 )
 def test_lists_that_are_plainly_lists(tmp_path, cells, labels, gold):
     task, found = labelled(tmp_path, cells)
     assert (task.kind, "|".join(task.labels)) == ("independent", labels)
     np.testing.assert_array_equal(found, gold)
+
+
+def test_a_comma_among_other_separators_is_asked_about(tmp_path):
+    cells = ["food, sport", "food;travel", "travel"]
+    with pytest.raises(UserError, match=r"'food, sport' could be one label, or several.*--label_format lists"):
+        labelled(tmp_path, cells)
+    assert labelled(tmp_path, cells, "--label_format", "lists")[0].labels == ("food", "sport", "travel")
+    assert labelled(tmp_path, ['["food, sport"]', '["food", "x"]'])[0].labels == ("food", "food, sport", "x")

@@ -16,7 +16,7 @@ import ensemble
 import polarkit
 from polarkit.data.check import describe
 from polarkit.data.flags import Columns
-from polarkit.data.languages import normalise
+from polarkit.data.languages import normalise, refuse_slip
 from polarkit.data.sources import read_posts
 from polarkit.errors import UserError
 from polarkit.metrics import score_split
@@ -57,6 +57,9 @@ def run(tmp_path_factory):
         ("train/mar train/may", "train", "und und"),
         ("eng pol", "", "eng pol"),
         ("de it", "", "deu ita"),
+        ("ca ga ny or tx", "", "und und und und und"),
+        ("en fr pt-br", "", "eng fra und"),
+        ("arq ary hau pcm twi", "", "und und hau und twi"),
         ("hin mar", "", "hin mar"),
         ("test/pol", "test", "pol"),
         ("test/eng test/pol", "test/pol.csv", "pol"),
@@ -72,6 +75,13 @@ def test_a_file_of_polars_own_keeps_its_language_anywhere(tmp_path):
     for name, wanted in (("pol", "pol"), ("spa", "und")):
         path = write(tmp_path / f"{name}.csv", ["id", "text"], ["pol_" + "0" * 32, "a"])
         assert read_posts(str(path), None, Columns()).langs.tolist() == [wanted]
+
+
+def test_a_name_that_is_passed_over_is_remarked_on(tmp_path, caplog):
+    read_posts(str(write(tmp_path / "eng.csv", ["text", "lang"], ["a", "de"])), None, Columns())
+    assert not caplog.text
+    read_posts(str(write(tmp_path / "eng.csv", ["text"], ["a"])), None, Columns())
+    assert "eng.csv is not taken for a language. If it is one, pass --language" in caplog.text
 
 
 def test_a_column_wins_over_the_flag_and_the_flag_over_the_name(tmp_path):
@@ -94,6 +104,8 @@ def test_names_and_codes_are_one_language():
     assert " ".join(map(normalise, names.split())) == "ori fas fas zho zho arb swa mya nep pan deu tha"
     own = ["Roman Urdu", "Hinglish", "English/Spanish"]
     assert list(map(normalise, own)) == [name.lower() for name in own]
+    for name in (*own, "Spanglish", "Singlish", "Denglish", "Portuguese_BR"):
+        refuse_slip(name, "")
 
 
 def test_a_misspelt_language_is_refused_everywhere_and_ones_own_is_announced(run, tmp_path, caplog):
@@ -171,7 +183,7 @@ def test_a_run_without_an_identifier_says_so(tmp_path, capsys):
     run = shutil.copytree(Path(__file__).parent / "format1" / "run", tmp_path / "run")
     predicted(run, write(tmp_path / "a.csv", ["text", "lang"], ["a", ""], ["b", "zho"], ["c", "en"]))
     said = capsys.readouterr().err
-    assert "1 of 3 rows name no language, and this model was saved without" in said and "never saw (zho 1)" in said
+    assert "without a language identifier, so 1 of 3 rows" in said and "never saw (zho 1)" in said
 
 
 def test_the_data_check_counts_held_out_rows_in_a_language_that_train_lacks(tmp_path):

@@ -1,5 +1,6 @@
 """No command loses a user's file or another command's work."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -148,6 +149,7 @@ def test_a_record_cannot_have_a_file_outside_its_folder_deleted(tmp_path):
     [
         "{} --input - --output posts.csv < posts.csv",
         "cat posts.csv | {} --input - --output posts.csv",
+        "cat posts.csv | {} --input /dev/stdin --output posts.csv",
         "{} --input posts.csv >> posts.csv",
     ],
 )
@@ -177,3 +179,20 @@ def test_a_signal_ends_a_prediction_whose_pipe_is_idle(run, number):
             assert process.wait(20) == 128 + number
         finally:
             process.kill()
+
+
+@pytest.mark.parametrize("copies", [False, True])
+def test_folds_that_an_earlier_release_began_are_continued_only_if_they_are_still_the_same(
+    tmp_path, monkeypatch, copies
+):
+    rows = JOB["data"].read_text()
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "train.csv").write_text(rows + "a post,0\nRT @ann: a post,0\n" * copies)
+    (tmp_path / "data" / "dev.csv").write_text("text,rude\none,0\ntwo,1\n")
+    job = JOB | {"data": tmp_path / "data", "folds": 2}
+    with monkeypatch.context() as earlier, pytest.raises(SystemExit):
+        earlier.setattr("polarkit.training.study.differ_as_copies", lambda _: False)
+        earlier.setattr(classic, "say", lambda message: "fold 2" in message and sys.exit(1))
+        trained(tmp_path / "run", **job)
+    with pytest.raises(SystemExit, match="splits it otherwise") if copies else contextlib.nullcontext():
+        assert read(trained(tmp_path / "run", **job), "run")["folds"] == 2

@@ -14,6 +14,7 @@ import ensemble
 import polarkit
 from polarkit.data.corpus import POLAR_CREDIT
 from polarkit.errors import UserError
+from polarkit.folders import content_hash
 
 FROZEN = Path(__file__).parent / "format1"
 PLAIN = {"data": Path(__file__).parent / "cases" / "plain.csv", "labels": "rude", "model": "tfidf"}
@@ -25,6 +26,7 @@ ODD_RUNS = [
     {"labels": ["other"]},
     {"languages": "eng"},
     {"flags": None},
+    {"flags": {"text_column": 3}},
     {"data": []},
     {"files": ["/etc/passwd"]},
     {"task_definition": {"name": "x", "labels": [], "kind": "binary"}},
@@ -114,15 +116,37 @@ def test_swapped_weights_are_refused(models, tmp_path):
     save_file(load_file(run / "folds" / "1" / "model.safetensors"), run / "model.safetensors")
     with pytest.raises(SystemExit, match="weights are not those"):
         predicted(run, FROZEN / "posts.csv")
+    with pytest.raises(SystemExit, match="weights are not those"):
+        ensemble.main([str(run), "--output_dir", str(tmp_path / "out")])
+
+
+def test_a_lora_run_is_checked_with_or_without_its_adapter(models, tmp_path):
+    run = trained(tmp_path, task="polardetect", data=models / "data", model=models / "backbone", lora=True, max_steps=2)
+    record = read(run, "run")
+    early = {"versions": {"polarkit": "0.2.0"}, "weights_hash": content_hash(run, run.rglob("*.safetensors"))}
+    for written in (record | early, record):
+        (run / "run.json").write_text(json.dumps(written))
+        assert polarkit.load(run).predict("bal")
+    shutil.rmtree(run / "adapter")
+    assert polarkit.load(run).predict("bal")
+    shutil.copy(models / "transformer" / "model.safetensors", run)
+    with pytest.raises(UserError, match="weights are not those"):
+        polarkit.load(run)
 
 
 @pytest.mark.parametrize(
-    ("prefix", "lang", "credit"),
-    [("msg", "", None), ("tel", "en", None), ("tel", "", POLAR_CREDIT), ("eng", "en", POLAR_CREDIT)],
+    ("prefix", "lang", "label", "credit"),
+    [
+        ("msg", "", "polarization", None),
+        ("tel", "en", "x", None),
+        ("tel", "", "x", None),
+        ("tel", "", "polarization", POLAR_CREDIT),
+        ("eng", "en", "x", POLAR_CREDIT),
+    ],
 )
-def test_only_polars_own_ids_bring_its_credit(tmp_path, prefix, lang, credit):
+def test_only_polars_own_ids_bring_its_credit(tmp_path, prefix, lang, label, credit):
     rows = [[f"{prefix}_{n:032x}", lang, f"post {n}", n % 2] for n in range(20)]
-    assert load(write(tmp_path / "a.csv", ["id", "lang", "text", "x"], *rows), "--labels", "x").credit == credit
+    assert load(write(tmp_path / "a.csv", ["id", "lang", "text", label], *rows), "--labels", label).credit == credit
 
 
 def test_users_state_their_own_credit_and_licence_and_ensembles_inherit_them(tmp_path):

@@ -196,3 +196,16 @@ def test_a_failed_push_is_repeated_without_training_again(hub, commands, tmp_pat
     run(train, *command)
     assert {file: file.stat().st_mtime_ns for file in folder.rglob("*")} == saved
     assert polarkit.load("alice/run").predict(TEXTS) == polarkit.load(folder).predict(TEXTS)
+
+
+def test_a_run_of_an_earlier_release_is_pushed_though_its_data_is_now_read_otherwise(hub, commands, tmp_path):
+    command = [*commands["tfidf"], "--output_dir", tmp_path / "run"]
+    run(train, *command)
+    record = read_json(tmp_path / "run" / "run.json")
+    record["data"]["fingerprint"] = "other"
+    (tmp_path / "run" / "run.json").write_text(json.dumps(record))
+    with pytest.raises(SystemExit, match="the data has changed"):
+        run(train, *command, *push_as("run"))
+    (tmp_path / "run" / "run.json").write_text(json.dumps(record | {"versions": {"polarkit": "0.2.0"}}))
+    run(train, *command, *push_as("run"))
+    assert polarkit.load("alice/run").predict(TEXTS) == polarkit.load(tmp_path / "run").predict(TEXTS)

@@ -97,7 +97,8 @@ def _join(task: Task, members: Sequence[Member], name: str, ids: list[str]) -> A
         for row in np.flatnonzero(split.langs != splits[0].langs)[:1]:
             raise UserError(
                 f"The members' languages differ: {place(number, row)} is {split.langs[row]!r}, "
-                f"but {splits[0].langs[row]!r} in {members[0].ref}. {SAME_DATA}"
+                f"but {splits[0].langs[row]!r} in {members[0].ref}. {SAME_DATA} "
+                "Where a file names no language, give each the same --language."
             )
         if task.kind == "exclusive":
             silent = np.isnan(prob[number]).all(axis=1)

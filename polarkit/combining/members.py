@@ -13,7 +13,7 @@ from polarkit.errors import UserError
 from polarkit.folders import content_hash
 from polarkit.metrics import language_rows
 from polarkit.probabilities import Probabilities, in_label_order, read_probabilities
-from polarkit.records import Terms, listed_files, read_record, record_path, terms_of
+from polarkit.records import Terms, check_weights, listed_files, read_record, record_path, terms_of
 from polarkit.tasks import TASKS, Task, custom_task
 
 # These can be edited, or given test labels, without changing what a member predicts or what was fitted on it.
@@ -44,6 +44,7 @@ def load_member(ref: str) -> Member:
     source, folder = hub.probabilities_source(ref)
     task, terms = None, Terms(None)
     if source and (file := record_path(source.folder)):
+        check_weights(file)
         record = read_record(file)
         task, terms = Task.from_json(record["task_definition"]), terms_of(record)
     name = ref

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from polarkit.combining.calibration import enough, fit_scaling, scale
+from polarkit.combining.logistic import logit
 from polarkit.combining.rows import Languages, Rows
 from polarkit.cuts import counts_by_cut, cut_that_flags, expected_best, is_starved
 from polarkit.data.posts import UNKNOWN_LANGUAGE
@@ -20,6 +21,8 @@ MIN_ROWS = 20
 FULL_TRUST_ROWS = 200
 # For a floor on precision or recall, a cell with this many positives trusts them and the calibration equally.
 EVEN_TRUST = 10
+# The fewest positives whose count alone shows that a label is flagged too rarely.
+MIN_TO_COUNT = 3
 # No probability reaches this.
 NEVER = 1.01
 GRID = np.arange(1, 100) / 100
@@ -91,7 +94,9 @@ def _on_few_examples(way: str, scores: np.ndarray, truth: np.ndarray, languages:
     """A handful of positives can't place a cut, but they do say about how many rows to flag."""
     cut, known = HALF["pooled"], ~np.isnan(truth)
     positives = (truth >= 0.5).sum()
-    if way == "calibrated" and is_starved((scores[known] >= cut).sum(), positives):
+    # Where only one or two should be flagged, none often is by chance. Then even the highest must be far below.
+    telling = positives >= MIN_TO_COUNT or logit(scores).max() < -logit(scores).std()
+    if way == "calibrated" and telling and is_starved((scores[known] >= cut).sum(), positives):
         cut = cut_that_flags(scores[known], positives, otherwise=cut)
     if floors and known.any():
         chance = scale(fit_scaling(scores[known], truth[known], languages.take(known)), scores, languages)

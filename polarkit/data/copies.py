@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,14 @@ from polarkit.data.preparation import LINK, clean, prepare, without_noise
 # What a platform puts round a post that is passed on or answered, in folded text. Published corpora often have
 # placeholders for the names and links.
 _WRAPPING = re.compile(
-    r"(?<![a-z0-9_])(?:(?:rt|via) ?)?(?:@\w+(?:[.@-]\w+)*|[\[<](?:user|url|link)[\]>]):?"
-    r"|(?<!\S)(?:[\w.-]{1,60}\.[a-z]{2,6}/\S+|https?(?:url)?(?!\S))"
+    r"^[rm]t\b:?"
+    # In a script without spaces, only a space or a colon shows where a name ends.
+    r"|(?<![a-z0-9_])(?:(?:rt|mt|via) ?)?@(?:\w{1,30}(?=[ :：])|[^\W\u0e00-\uffff]+(?:[.@-][a-z0-9]+)*):?"
+    r"|(?:rt )?[\[<](?:user|url|link)[\]>]:?"
+    r"|(?<!\S)(?:[\w.-]{1,60}\.[a-z]{2,6}/\S+|(?:https?|httpurl|url)(?!\S))"
 )
+# What is left at a post's ends once that is gone, as of `.@ann, "..." (via @bo)`.
+_LEFTOVERS = " .,:;-–—|/()[]\"'“”‘’«»：，"
 # Twitter's exports cut a retweet off at 140 characters. Past the name and any links, this much of it is nearly sure.
 CUT_OFF_CHARACTERS = 60
 _NO_TEXT = digests([""])[0]
@@ -40,28 +45,45 @@ def copy_groups(parts: Sequence[Posts]) -> list[np.ndarray]:
     return np.split(groups, np.cumsum([len(posts) for posts in parts])[:-1])
 
 
+def differ_as_copies(posts: Posts) -> bool:
+    """Whether any of these posts are copies without being the same text."""
+    keys = text_keys(posts.texts)
+    return len(np.unique(posts.column("copies")[keys != 0])) < len(np.unique(keys[keys != 0]))
+
+
 def _key_columns(texts: np.ndarray) -> list[np.ndarray]:
     """Hashes that each make copies of the texts that share them."""
-    cleaned, bare, cut_off = np.zeros((3, len(texts)), np.uint64)
-    cores = np.fromiter(map(_core, texts), object, len(texts))
+    cores, wrapped = np.empty(len(texts), object), np.empty(len(texts), bool)
+    for row, text in enumerate(texts):
+        cleaned = without_noise(text)
+        folded = _folded(cleaned)
+        cores[row] = core = _unwrapped(folded)
+        wrapped[row] = len(core) < len(folded) or len(cleaned) < len(text)
     # Where links, names and emoji are all there is, they are the post.
-    hollow = np.flatnonzero(cores == "")
-    cleaned[hollow] = text_keys(map(clean, texts[hollow]))
-    bare[hollow] = _keys(_unwrapped(_folded(re.sub(LINK, " ", text))) or _folded(text) for text in texts[hollow])
+    hollow, cleaned_keys, bare_keys = np.flatnonzero(cores == ""), *np.zeros((2, len(texts)), np.uint64)
+    cleaned_keys[hollow] = text_keys(map(clean, texts[hollow]))
+    bare_keys[hollow] = _keys(_unwrapped(_folded(re.sub(LINK, " ", text))) or _folded(text) for text in texts[hollow])
+    cut_off = [core for core in cores[wrapped] if core.endswith(("…", "...")) and len(core) > CUT_OFF_CHARACTERS]
+    return [
+        _keys(cores),
+        cleaned_keys,
+        bare_keys,
+        _keys_like(cores[wrapped], cores, lambda core: core.strip(_LEFTOVERS)),
+        _keys_like(cut_off, cores, lambda core: core[:CUT_OFF_CHARACTERS]),
+    ]
 
-    shortened = [core for core in cores if core.endswith("…") and len(core) > CUT_OFF_CHARACTERS]
-    if openings := {core[:CUT_OFF_CHARACTERS] for core in shortened}:
-        rows = np.flatnonzero([core[:CUT_OFF_CHARACTERS] in openings for core in cores])
-        cut_off[rows] = _keys(core[:CUT_OFF_CHARACTERS] for core in cores[rows])
-    return [_keys(cores), cleaned, bare, cut_off]
 
-
-def _core(text: str) -> str:
-    return _unwrapped(_folded(without_noise(text)))
+def _keys_like(passed_on: Iterable[str], cores: np.ndarray, loosened: Callable[[str], str]) -> np.ndarray:
+    """A looser likeness, which counts only with a post that shows signs of having been passed on."""
+    keys = np.zeros(len(cores), np.uint64)
+    if wanted := set(map(loosened, passed_on)):
+        rows = np.flatnonzero([loosened(core) in wanted for core in cores])
+        keys[rows] = _keys(map(loosened, cores[rows]))
+    return keys
 
 
 def _unwrapped(text: str) -> str:
-    if "@" in text or "/" in text or "[" in text or "<" in text or "http" in text:
+    if "@" in text or "/" in text or "[" in text or "<" in text or "http" in text or "url" in text or text[1:2] == "t":
         return " ".join(_WRAPPING.sub(" ", text).split())
     return text
 

@@ -284,10 +284,12 @@ def _fingerprint(splits: Sequence[Posts]) -> str:
 
 
 def _credit(task: Task, train: Posts) -> str | None:
-    # POLAR's ids show where rows come from, whichever task they are used for.
-    for name, lang in zip(train.ids[:1000], train.langs, strict=False):
-        if (found := POLAR_ID.fullmatch(name)) and lang in (found[1], UNKNOWN_LANGUAGE):
-            return POLAR_CREDIT
+    # POLAR's ids show where rows come from, whichever task they are used for. But `tel_` could begin anyone's ids.
+    rows = zip(train.ids[:1000], train.langs, strict=False)
+    marks = {(found[1], lang) for name, lang in rows if (found := POLAR_ID.fullmatch(name))}
+    polars_labels = set(task.labels) <= set(TASKS["polar"].labels)
+    if marks and (polars_labels or len(dict(marks)) > 1 or any(prefix == lang for prefix, lang in marks)):
+        return POLAR_CREDIT
     if task.campaign == "polar":
         return "Data in POLAR's layout. Any of it that comes from POLAR is under CC BY-NC-SA 4.0."
     if task.campaign == "detests":

@@ -39,6 +39,10 @@ FORMATS = {
 }
 
 
+def is_stdin(path: Path) -> bool:
+    return path in (STDIN, Path("/dev/stdin"))
+
+
 def format_of(file: Path) -> str | None:
     return FORMATS.get(Path(file.name.lower().removesuffix(".gz")).suffix)
 

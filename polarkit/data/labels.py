@@ -224,24 +224,31 @@ def _reading(cells: Collection[str], label_format: str | None, place: str) -> tu
 
     A comma may be part of a name, as in "Health, safety". What tells a list is that its pieces recur in other company.
     """
-    if label_format == "classes":
-        return True, set()
-    phrases = {phrase: frozenset(map(plain, _pieces(phrase))) for cell in cells for phrase in _phrases(cell) or ()}
-    company = Counter(piece for pieces in set(phrases.values()) for piece in pieces)
-    recurring = {
-        phrase: [company[piece] > 1 for piece in pieces] for phrase, pieces in phrases.items() if len(pieces) > 1
-    }
-    entries = {frozenset(map(plain, _phrases(cell) or ())) for cell in cells}
-    uses = Counter(entry for listed in entries for entry in listed)
-    bracketed = any(cell.lstrip().startswith("[") for cell in cells)
-    if bracketed or any(
-        len(listed) > 1 and (label_format or uses[entry] > 1) for listed in entries for entry in listed
-    ):
-        # The column has another separator, so it takes good evidence for a comma to be one too.
-        return False, {plain(phrase) for phrase, recurs in recurring.items() if not all(recurs)}
-    if label_format or any(map(all, recurring.values())):
+    if label_format:
+        return label_format == "classes", set()
+    listed = [_phrases(cell) or [] for cell in cells]
+    pieces = {phrase: frozenset(map(plain, _pieces(phrase))) for phrases in listed for phrase in phrases}
+    company = Counter(piece for own in set(pieces.values()) for piece in own)
+    recurs = {phrase: [company[piece] > 1 for piece in own] for phrase, own in pieces.items() if len(own) > 1}
+    entries = {frozenset(map(plain, phrases)) for phrases in listed}
+    uses = Counter(entry for own in entries for entry in own)
+    quoted = {plain(phrase) for cell in cells for phrase in _quoted(cell.strip())}
+
+    if any(cell.lstrip().startswith("[") for cell in cells):
+        return False, quoted
+    if any(len(own) > 1 and uses[entry] > 1 for own in entries for entry in own):
+        # The column has another separator. Beside that in one cell, a comma is likelier to be part of a name.
+        beside = {entry for own in entries if len(own) > 1 for entry in own}
+        unsure = [phrase for phrase in recurs if not all(recurs[phrase])]
+        if doubtful := [phrase for phrase in unsure if plain(phrase) not in beside]:
+            raise UserError(
+                f"{place}: {doubtful[0][:60]!r} could be one label, or several. If a comma always separates labels, "
+                'pass --label_format lists. Otherwise write the lists as JSON, such as ["a, b", "c"].'
+            )
+        return False, set(map(plain, unsure))
+    if any(map(all, recurs.values())):
         return False, set()
-    if doubtful := [phrase for phrase, recurs in recurring.items() if any(recurs)]:
+    if doubtful := [phrase for phrase in recurs if any(recurs[phrase])]:
         raise UserError(
             f"{place}: {doubtful[0][:60]!r} could be one class, or a list of labels. "
             "Pass --label_format classes or --label_format lists."

@@ -18,6 +18,7 @@ POLAR_LANGUAGES = (
 )
 # The form of POLAR's own ids, which begin with the post's language.
 POLAR_ID = re.compile(f"({'|'.join(POLAR_LANGUAGES)})_[0-9a-f]{{32}}")
+LANGUAGE_TAG = re.compile(r"([a-z]{2,3})([-_][a-z0-9]{2,8})*")
 WITHOUT_MANIFESTATIONS = ("ita", "mya", "pol", "rus")
 _SPELLINGS = {
     **{code: code for code in POLAR_LANGUAGES},
@@ -25,7 +26,7 @@ _SPELLINGS = {
     **{"ara": "arb", "cmn": "zho", "pes": "fas", "swh": "swa", "ory": "ori", "npi": "nep"},
     **dict.fromkeys(("", "und", "unknown", "none", "null", "nan", "na", "n/a", "-", "?"), UNKNOWN_LANGUAGE),
 }
-# How alike a word and a language's name must be for the word to be a slip. "Hinglish" is just under, against "English".
+# How alike a word and a language's name must be for the word to be a slip.
 SLIP_LIKENESS = 0.82
 
 
@@ -42,7 +43,7 @@ def code_of(name: str) -> str | None:
         return _SPELLINGS[name]
     import langcodes
 
-    tag = re.fullmatch(r"([a-z]{2,3})([-_][a-z0-9]{2,8})*", name)
+    tag = LANGUAGE_TAG.fullmatch(name)
     if tag and langcodes.tag_is_valid(tag[1]):
         language = langcodes.Language.get(tag[1])
     else:
@@ -63,10 +64,15 @@ def code_of(name: str) -> str | None:
 
 def refuse_slip(name: str, place: str) -> None:
     """A misspelt name would become a language of its own, with a model, a threshold and a share of the score."""
-    if code_of(name) is None:
-        common = [known for known, code in _names("en").items() if len(code) == 2]
-        if meant := difflib.get_close_matches(_folded(name), common, 1, SLIP_LIKENESS):
-            raise UserError(f"{place}: {name[:40]!r} is no language. If it means {meant[0].title()}, correct it.")
+    word = _folded(name)
+    # Hinglish, Singlish and Denglish are meant.
+    if code_of(name) is None and not re.fullmatch(".{3,}glish", word):
+        common = [known for known, code in _names("en").items() if len(code) == 2 and abs(len(known) - len(word)) <= 1]
+        if meant := difflib.get_close_matches(word, common, 1, SLIP_LIKENESS):
+            raise UserError(
+                f"{place}: {name[:40]!r} is no language. If it means {meant[0].title()}, correct it. "
+                "Otherwise give it a name that is less like that."
+            )
 
 
 def respelled(by_language: Mapping[str, Value]) -> dict[str, Value]:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from polarkit.data.cards import declared_configs, declared_files
 from polarkit.data.flags import Columns
-from polarkit.data.formats import STDIN, format_of
-from polarkit.data.languages import POLAR_LANGUAGES, code_of, normalise
+from polarkit.data.formats import STDIN, format_of, is_stdin
+from polarkit.data.languages import LANGUAGE_TAG, POLAR_LANGUAGES, code_of, normalise
 from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.data.tables import listing
 from polarkit.errors import UserError
@@ -36,8 +36,8 @@ _EVERYDAY_WORDS = {
 def locate(source: str, columns: Columns) -> Path:
     """The local file or folder for a path, `-` or a Hub dataset's id."""
     path = Path(source).expanduser()
-    if path == STDIN:
-        return path
+    if is_stdin(path):
+        return STDIN
     if not path.exists():
         if not re.fullmatch(r"\w[\w.-]*/[\w.-]+(@\S+)?", str(source)) or format_of(path) or path.parent.is_dir():
             raise UserError(f"{source} does not exist. Give a file, a folder, or a Hub dataset as USER/NAME.")
@@ -150,21 +150,23 @@ def name_stem(file: Path) -> str:
     return file.name.split(".")[0].casefold().removeprefix("pred_")
 
 
-def language_of(file: Path, given_alone: bool) -> str:
-    """The language that a name such as eng.csv states, where the layout is plainly one file a language.
+def named_language(file: Path) -> str:
+    """The well-known language that a name such as eng.csv could stand for."""
+    return normalise(name_stem(file)) if _is_major(name_stem(file)) else UNKNOWN_LANGUAGE
 
-    That is a split's own folder, or a folder of several files that was given whole, in which every name is a code.
-    Most short words are some language's code, so the well-known ones must also outnumber the others.
+
+def is_one_file_a_language(file: Path, given_alone: bool) -> bool:
+    """Whether it lies in a split's own folder, or one of several files that was given whole, and all names are codes.
+
+    Most short words are some language's code, so over a third of the names must also be well-known ones.
     """
-    if not _is_major(name_stem(file)):
-        return UNKNOWN_LANGUAGE
     folder = file.absolute().parent
     stems = {name_stem(file), *map(name_stem, _data_files(folder))}
     if folder.name.lower() not in SPLIT_NAMES and (given_alone or len(stems) < 2):
-        return UNKNOWN_LANGUAGE
+        return False
     telling = stems - _EVERYDAY_WORDS
-    plain = all(re.fullmatch("[a-z]{2,3}", stem) for stem in stems) and 2 * sum(map(_is_major, telling)) > len(telling)
-    return normalise(name_stem(file)) if plain else UNKNOWN_LANGUAGE
+    all_codes = all(LANGUAGE_TAG.fullmatch(stem) and code_of(stem) for stem in stems)
+    return all_codes and 3 * sum(map(_is_major, telling)) > len(telling)
 
 
 def _is_major(stem: str) -> bool:

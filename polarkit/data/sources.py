@@ -1,5 +1,6 @@
 """The one reader behind training, prediction and scoring: from a file, a folder or a Hub dataset to posts."""
 
+import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -12,11 +13,11 @@ import pyarrow as pa
 from polarkit.data import detests
 from polarkit.data.flags import Columns
 from polarkit.data.formats import MAX_TEXT_LENGTH, ROWS_PER_CHUNK, read_file
-from polarkit.data.headers import expected_names, find_roles
+from polarkit.data.headers import LANGUAGE_NAMES, expected_names, find_roles
 from polarkit.data.ids import Occurrences, digests, given_ids, hash_ids
 from polarkit.data.labels import Complaint, has_label, read_columns, read_named, refuse
-from polarkit.data.languages import POLAR_ID, POLAR_LANGUAGES, code_of, normalise, refuse_slip
-from polarkit.data.layouts import files_to_score, language_of, locate, name_stem, subtask_folders
+from polarkit.data.languages import POLAR_ID, code_of, normalise, refuse_slip
+from polarkit.data.layouts import files_to_score, is_one_file_a_language, locate, named_language, subtask_folders
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, concatenate
 from polarkit.data.tables import Table, listing
 from polarkit.errors import UserError
@@ -43,17 +44,27 @@ def file_tables(
             refuse_slip(name, flag)
     wanted = {normalise(code) for code in columns.languages or ()}
     for file in files:
-        language = language_of(file, given_alone=file == origin)
-        if not wanted or language in (*wanted, UNKNOWN_LANGUAGE) or file == origin or columns.language:
-            for table in read_file(file, columns, expected, rows_per_chunk):
-                stated = name_stem(file) if _is_polars_own(file, table) else language
-                yield replace(table, language=normalise(columns.language or stated))
+        named = UNKNOWN_LANGUAGE if columns.language else named_language(file)
+        trusted = named == UNKNOWN_LANGUAGE or is_one_file_a_language(file, given_alone=file == origin)
+        if trusted and wanted and named not in (*wanted, UNKNOWN_LANGUAGE) and file != origin:
+            continue
+        for table in read_file(file, columns, expected, rows_per_chunk):
+            if not (trusted or _is_polars_own(table, named)):
+                named, trusted = UNKNOWN_LANGUAGE, True
+                if not (columns.language_column or any(map(table.find, LANGUAGE_NAMES))):
+                    _note_name_passed_over(file)
+            yield replace(table, language=normalise(columns.language or named))
 
 
-def _is_polars_own(file: Path, table: Table) -> bool:
+def _is_polars_own(table: Table, language: str) -> bool:
     """Such a file's ids bear its name out, wherever it has been copied to."""
-    found = name_stem(file) in POLAR_LANGUAGES and "id" in table.header and POLAR_ID.fullmatch(table.cells("id")[0])
-    return bool(found and found[1] == name_stem(file))
+    found = "id" in table.header and POLAR_ID.fullmatch(table.cells("id")[0])
+    return bool(found and found[1] == language)
+
+
+@functools.cache
+def _note_name_passed_over(file: Path) -> None:
+    log.warning("note: the name of %s is not taken for a language. If it is one, pass --language.", file)
 
 
 def read_tables(source: str, columns: Columns, names: Iterable[str] = ()) -> Iterator[Table]:
@@ -111,6 +122,8 @@ class Reader:
 
     def _languages(self, table: Table, column: str) -> list[str]:
         cells = table.cells(column)
+        if coded := table.class_names.get(column):
+            cells = [coded[int(cell)] if cell.isdecimal() and int(cell) < len(coded) else "" for cell in cells]
         codes = {cell: normalise(cell) for cell in dict.fromkeys(cells)}
         for cell in codes:
             if code_of(cell) is None and f"language {cell}" not in self.said:

@@ -17,8 +17,10 @@ from polarkit.errors import UserError
 FORMULA_START = r"[=+\-@]"
 # The apostrophe that a table's writer, or a spreadsheet's user, puts before what would otherwise be run.
 ESCAPED = re.compile(f"^'(?={FORMULA_START})")
-# One mark between two words. Others have a meaning: "-" is not "--", nor "score -1" "score 1", nor "1/2" "1-2".
-_SEPARATOR = re.compile(r"(?<=[^\s_/-])(?:(?<!\d)(?: [/-] |[ /-])|(?: [/-] |[ /-])(?!\d))(?=[^\s_/-])")
+# Marks between two letters, or one between a letter and a digit. Others have a meaning: "-" is not "--", nor
+# "score -1" "score 1", nor "1/2" "1-2".
+_LETTER, _MARK = r"[^\s\d_/-]", "(?: [/-] |[ /-])"
+_SEPARATOR = re.compile(rf"(?<={_LETTER})(?:[ _/-]+(?={_LETTER})|{_MARK}(?=\d))|(?<=\d){_MARK}(?={_LETTER})")
 
 
 def plain(name: str) -> str:

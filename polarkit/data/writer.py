@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from polarkit.data.formats import STDIN
+from polarkit.data.formats import is_stdin
 from polarkit.data.tables import FORMULA_START, as_text
 from polarkit.errors import UserError
 from polarkit.folders import atomic_file
@@ -30,14 +30,14 @@ def check_not_input(path: Path | None, inputs: Iterable[str | Path]) -> None:
         raise UserError(f"{path} is a folder. Give --output the name of a file.")
     output = _file_behind(sys.stdout) if path is None else path.stat() if path.exists() else None
     for source in (Path(source).expanduser() for source in inputs) if output else ():
-        if source == STDIN:
+        if is_stdin(source):
             files = [_file_behind(sys.stdin)]
         else:
             # A shell makes the file for `> folder/out.csv` before the folder is read, and that loses nothing.
             inside = source.rglob("*") if source.is_dir() and path else [source]
             files = [file.stat() for file in inside if file.exists()]
         same = any(file and output and os.path.samestat(file, output) for file in files)
-        if same or (source == STDIN and path and _is_piped_in(path)):
+        if same or (is_stdin(source) and path and _is_piped_in(path)):
             raise UserError(
                 f"Writing {path or 'standard output'} would replace the input {source}. Choose another --output."
             )
@@ -54,7 +54,8 @@ def _is_piped_in(path: Path) -> bool:
     """As by `cat posts.csv |`. A pipe does not say what fills it, so its first bytes must tell."""
     head = sys.stdin.buffer.peek() if isinstance(sys.stdin.buffer, io.BufferedReader) else b""
     with path.open("rb") as file:
-        return bool(head) and file.read(len(head)) == head
+        # Less than a line could also be how an earlier prediction table begins.
+        return b"\n" in head and file.read(len(head)) == head
 
 
 @contextlib.contextmanager

@@ -71,6 +71,12 @@ class Model:
                 logits[:, label] = np.polyval(arrays["platt"], self.learner.apply(arrays, features))
         return label_probabilities(logits, self.task)
 
+    def refitted(self, posts: Posts, texts: list[str], targets: np.ndarray, seed: int) -> "Model":
+        """The same on other rows, without another search."""
+        weighting, by_label = _fit_labels(self.learner, self.search["best"], texts, targets, seed)
+        by_label = [{**new, "platt": old["platt"]} for new, old in zip(by_label, self.by_label, strict=True)]
+        return replace(self, weighting=weighting, by_label=by_label)
+
     def shifted(self, shift: np.ndarray) -> "Model":
         moved = [{**own, "platt": np.add(own["platt"], [0, by])} for own, by in zip(self.by_label, shift, strict=True)]
         return replace(self, by_label=moved)
@@ -97,14 +103,20 @@ def fit(learner: Learner, posts: Posts, texts: list[str], targets: np.ndarray, t
     winner = int(np.argmax([trial["average_precision"] for trial in trials]))
     best = trials[winner]
 
-    counts = _count(best["features"], texts)
-    weighting = Weighting.fit(counts)
-    features = weighting.apply(counts)
-    jobs = (delayed(learner.fit_label)(features, column, best["setting"], seed) for column in targets.T)
-    by_label = Parallel(-1, prefer="threads")(jobs)
+    weighting, by_label = _fit_labels(learner, best, texts, targets, seed)
     for arrays, scores, column in zip(by_label, held_out[winner].T, targets[sample].T, strict=True):
         arrays["platt"] = _platt(scores, column)
     return Model(learner, task, {"best": best, "trials": trials}, weighting, by_label)
+
+
+def _fit_labels(
+    learner: Learner, trial: dict[str, Any], texts: list[str], targets: np.ndarray, seed: int
+) -> tuple[Weighting, list[Arrays]]:
+    counts = _count(trial["features"], texts)
+    weighting = Weighting.fit(counts)
+    features = weighting.apply(counts)
+    jobs = (delayed(learner.fit_label)(features, column, trial["setting"], seed) for column in targets.T)
+    return weighting, Parallel(-1, prefer="threads")(jobs)
 
 
 def load(learner: Learner, folder: Path, task: Task) -> Model:

@@ -121,6 +121,9 @@ class Model:
             logits[:, others] += (np.log(2) + log_expit(logits[:, ~others])) / 2
         return label_probabilities(logits, self.task)
 
+    def refitted(self, posts: Posts, texts: list[str], targets: np.ndarray, seed: int) -> "Model":
+        return fit(posts, texts, targets, self.task, seed)
+
     def shifted(self, shift: np.ndarray) -> "Model":
         moved = {
             lang: replace(own, intercept=own.intercept + shift.astype(np.float32))

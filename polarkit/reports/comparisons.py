@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from polarkit.intervals import ROUNDS, Interval, centred, estimate_split, interval_of_mean
+from polarkit.intervals import ROUNDS, Interval, estimate_split, interval_of_mean
 from polarkit.metrics import Scores, bootstrap_scores, decisions_of
 from polarkit.probabilities import Probabilities
 from polarkit.tasks import Task
@@ -24,7 +24,10 @@ class Estimate:
 
     @classmethod
     def of(cls, value: float, resampled: np.ndarray) -> "Estimate":
-        return cls(value, *centred(value, resampled))
+        """The middle 95% of the resamples, moved so that their mean is the value, which they could otherwise miss."""
+        resampled = resampled[~np.isnan(resampled)]
+        low, high = np.quantile(resampled, [0.025, 0.975]) - resampled.mean() + value
+        return cls(value, low, high)
 
 
 @dataclass(frozen=True)

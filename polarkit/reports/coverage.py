@@ -32,11 +32,17 @@ class Coverage:
         self.identified.update(scored.langs[stated != scored.langs].tolist())
 
     def remarks(self) -> list[str]:
-        """What was done about rows that name no language, where that matters."""
-        named = sorted(self.predictor.languages - {UNKNOWN_LANGUAGE})
+        """What was done, or could not be done, about the rows' languages."""
+        named = self.predictor.languages - {UNKNOWN_LANGUAGE}
         if len(named) > 1 and self.identified:
             share = self._share(self.identified.total())
             return [f"{share} name no language, and were identified as {_counts(self.identified)}."]
+        unchecked = self.stated[UNKNOWN_LANGUAGE] if named else self.rows
+        if unchecked and not self.predictor.identifier.by_language:
+            return [
+                f"This model was saved without a language identifier, so {self._share(unchecked)} could be in a "
+                "language that it never saw, and are scored as of no language. Training it again adds one."
+            ]
         return []
 
     def warnings(self) -> list[str]:
@@ -59,11 +65,6 @@ class Coverage:
             notes.append(
                 f"{self._share(foreign)} look unlike the training texts. If they are in a language that the model "
                 f"never saw, their scores may be far off.{trained}"
-            )
-        if unnamed and len(named) > 1 and self.predictor.uses_languages and not self.predictor.identifier.by_language:
-            notes.append(
-                f"{self._share(unnamed)} name no language, and this model was saved without a language identifier. "
-                "Give the language, or train the model again."
             )
         if self.truncated:
             notes.append(f"{self._share(self.truncated)} were truncated to the length that the model reads.")

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,55 +21,62 @@ from polarkit.training.study import Study
 if TYPE_CHECKING:
     from polarkit.training.features import Features
 
-Fit = Callable[[Posts, np.ndarray], Any]
+# From posts and targets, and with `like`, a fitted model whose settings are kept.
+Fit = Callable[..., Any]
 Score = Callable[[Any, Posts], np.ndarray]
-# With fewer held-out rows than this, a kind that fits quickly also holds out folds of its own training rows.
+# With fewer held-out rows than this, folds of the training rows are held out instead.
 ENOUGH_ROWS = 2000
 INNER_FOLDS = 5
 
 
 def train_classic(study: Study, job: Job, folder: Path | None) -> Result:
-    preparation = study.args.text_preparation
+    args = study.args
 
-    def fit(posts: Posts, targets: np.ndarray) -> Any:
-        return classic_module(study.kind).fit(posts, prepare(posts, preparation), targets, study.task, study.args.seed)
+    def fit(posts: Posts, targets: np.ndarray, like: Any = None) -> Any:
+        texts = prepare(posts, args.text_preparation)
+        if like:
+            return like.refitted(posts, texts, targets, args.seed)
+        return classic_module(study.kind).fit(posts, texts, targets, study.task, args.seed)
 
     def score(model: Any, posts: Posts) -> np.ndarray:
-        return model.score(prepare(posts, preparation), posts.langs)
+        return model.score(prepare(posts, args.text_preparation), posts.langs)
 
-    # The other kinds search a grid in every fit.
-    return _train(study, job, folder, fit, score, quick=study.kind == "tfidf")
+    # These kinds balance their classes even on votes, where bce is the default and not the user's wish.
+    return _train(study, job, folder, fit, score, deciding=args.loss != "bce" or args.targets == "soft")
 
 
 def train_probe(study: Study, job: Job, folder: Path | None, features: "Features") -> Result:
     from polarkit.models import probe
 
-    def fit(posts: Posts, targets: np.ndarray) -> Any:
-        return probe.fit(features.of(posts), posts.langs, targets, study.task, study.args.loss != "bce")
+    deciding = study.args.loss != "bce"
+
+    def fit(posts: Posts, targets: np.ndarray, like: Any = None) -> Any:
+        return probe.fit(features.of(posts), posts.langs, targets, study.task, deciding)
 
     def score(model: Any, posts: Posts) -> np.ndarray:
         return model.score(features.of(posts), posts.langs)
 
-    result = _train(study, job, folder, fit, score, quick=True)
+    result = _train(study, job, folder, fit, score, deciding)
     if folder and job.fold == 0:
         features.save_backbone(folder / probe.BACKBONE_FOLDER)
     return result
 
 
-def _train(study: Study, job: Job, folder: Path | None, fit: Fit, score: Score, quick: bool) -> Result:
+def _train(study: Study, job: Job, folder: Path | None, fit: Fit, score: Score, deciding: bool) -> Result:
+    """`deciding` asks for probabilities that are best cut at 0.5."""
     args, task, posts = study.args, study.task, job.train
     say(f"Fitting the {job.name} on {len(posts):,} rows." if not args.folds else f"Fitting {job.name}.")
-    targets = flags = study.labels(posts)
+    targets, flags = study.labels(posts), task.trusted(posts.gold, posts.langs)
     if args.teacher:
         targets, _, flags = study.teacher.teach(posts, targets, args.teacher_weight)
     model = fit(posts, targets)
 
     shift, sides = job.shift, rare_sides(task, flags)
-    if shift is None and (args.teacher or (args.targets == "hard" and args.loss != "bce" and sides.any())):
+    if shift is None and (args.teacher or (deciding and sides.any())):
         held_out = held_out_posts(study.corpus, job)
-        trials = [(model, held_out, study.labels(held_out))]
-        if args.teacher or (quick and len(held_out) < ENOUGH_ROWS):
-            trials = _cross_fitted(fit, posts, targets, flags) or trials
+        trials = [(model, held_out, task.trusted(held_out.gold, held_out.langs))]
+        if args.teacher or len(held_out) < ENOUGH_ROWS:
+            trials = _cross_fitted(partial(fit, like=model), posts, targets, flags) or trials
 
         def held_out_prob(shift: np.ndarray) -> np.ndarray:
             return np.concatenate([score(own.shifted(shift), rows) for own, rows, _ in trials])

@@ -9,7 +9,11 @@ from torch import nn
 from polarkit.combining.calibration import fit_calibration
 from polarkit.combining.rows import Languages
 from polarkit.data.posts import UNKNOWN_LANGUAGE
+from polarkit.models.scoring import Backend, text_outputs
+from polarkit.models.tokens import Tokens
 from polarkit.tasks import Task
+
+TYPICAL_TEXTS = 256
 
 
 def output_layer(model: Any) -> nn.Linear:
@@ -47,8 +51,27 @@ def calibrate(model: Any, task: Task, prob: np.ndarray, votes: np.ndarray) -> No
 
 
 @torch.no_grad()
-def add_to_logits(model: Any, task: Task, shift: list[float]) -> None:
-    """A decoder's output layer has no bias to take it."""
+def add_to_logits(model: Any, task: Task, shift: list[float], backend: Backend, tokens: Tokens) -> None:
+    """`backend` runs this model, and `tokens` are some typical texts. Only a decoder needs them."""
     layer = output_layer(model)
+    added = layer.weight.new_tensor([0, *shift] if task.kind == "binary" else shift)
     if layer.bias is not None:
-        layer.bias += layer.bias.new_tensor([0, *shift] if task.kind == "binary" else shift)
+        layer.bias += added
+        return
+    # Without a bias, the shift goes along a direction in which every text's last state measures about 1.
+    states = _last_states(layer, backend, tokens)
+    products = states @ states.T
+    ridge = 1e-3 * products.diagonal().mean() * torch.eye(len(states))
+    direction = torch.linalg.solve(products + ridge, states.new_ones(len(states))) @ states
+    layer.weight += torch.outer(added, direction.to(added))
+
+
+def _last_states(layer: nn.Linear, backend: Backend, tokens: Tokens) -> torch.Tensor:
+    """What a decoder's output layer is given at each text's last token."""
+    given: list[torch.Tensor] = []
+    states = []
+    with layer.register_forward_pre_hook(lambda _, inputs: given.append(inputs[0])):
+        for row in np.unique(np.linspace(0, len(tokens) - 1, TYPICAL_TEXTS).astype(int)):
+            text_outputs(backend, tokens.take(np.array([row])))
+            states.append(given.pop()[0, tokens.lengths[row] - 1].cpu().double())
+    return torch.stack(states)

@@ -136,8 +136,8 @@ class Learner:
             head.calibrate(model, study.task, self.validate().prob, study.labels(study.corpus.validation))
         if self.shift is None and args.loss == "balanced":
             self.shift = self._base_rate_shift()
-        if self.shift:
-            head.add_to_logits(model, study.task, self.shift)
+        if self.shift and any(self.shift):
+            head.add_to_logits(model, study.task, self.shift, self.backend, self.feed.tokens)
         if self.shrunk:
             embeddings.restore(model)
         if self.adapted:

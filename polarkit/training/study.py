@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from polarkit.data.check import describe
+from polarkit.data.copies import differ_as_copies
 from polarkit.data.corpus import load_corpus, read_unlabelled
 from polarkit.data.flags import Columns
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, concatenate
@@ -99,6 +100,9 @@ class Study:
     def settings(self) -> dict[str, Any]:
         """What must stay the same for a run to be continued. The data may move, but not change."""
         settings = {**self.flags(), "data": self.fingerprint}
+        if self.args.folds and differ_as_copies(concatenate(self.corpus.shared or self.corpus.unsampled[:2])):
+            # Earlier releases dealt such rows into other folds, so what they finished belongs to other rows.
+            settings["data"] += " with copies"
         if self.kind not in CLASSIC:
             settings["model"] += f" ({self.backbone.fingerprint()[:12]})"
         if self.args.teacher:
