@@ -45,8 +45,8 @@ class Scored(NamedTuple):
     prob: np.ndarray
     # The language that it was scored as: the stated one, or else the identified one.
     langs: np.ndarray
-    # Whether it looks unlike all the training languages. Rows that state one of those are not looked at.
-    foreign: np.ndarray
+    # Under 1 where it looks unlike all the training languages. Rows that state one of those are not looked at.
+    likeness: np.ndarray
     truncated: np.ndarray
 
 
@@ -54,7 +54,7 @@ class Prepared(NamedTuple):
     """A chunk that is ready for the models, with its languages filled in."""
 
     posts: Posts
-    foreign: np.ndarray
+    likeness: np.ndarray
     encoded: Encoded
 
 
@@ -156,17 +156,17 @@ class Predictor:
     def _prepare(self, posts: Posts) -> Prepared:
         trained = self.languages - {UNKNOWN_LANGUAGE}
         looked_at = np.flatnonzero([lang not in trained for lang in posts.langs])
-        langs, foreign = posts.langs.copy(), np.zeros(len(posts), bool)
-        identified, foreign[looked_at] = self.identifier.identify(posts.texts[looked_at])
+        langs, likeness = posts.langs.copy(), np.ones(len(posts))
+        identified, likeness[looked_at] = self.identifier.identify(posts.texts[looked_at])
         langs[looked_at] = np.where(langs[looked_at] == UNKNOWN_LANGUAGE, identified, langs[looked_at])
         encoded = {key: encoder.encode(posts) for key, encoder in self.encoders.items()}
-        return Prepared(replace(posts, langs=langs), foreign, encoded)
+        return Prepared(replace(posts, langs=langs), likeness, encoded)
 
     def _score(self, chunk: Prepared) -> Scored:
-        posts, foreign, encoded = chunk
+        posts, likeness, encoded = chunk
         prob = self._scorer(posts, encoded) if len(posts) else np.empty((0, len(self.task.labels)))
         truncated = np.any([np.zeros(len(posts), bool), *(tokens.truncated for tokens in encoded.values())], axis=0)
-        return Scored(prob.astype(np.float32), posts.langs, foreign, truncated)
+        return Scored(prob.astype(np.float32), posts.langs, likeness, truncated)
 
     def _load(self, source: hub.Source) -> tuple[Task, Scorer, Ensemble | None]:
         if (source.folder / ENSEMBLE_RECORD).exists():

@@ -159,8 +159,8 @@ def test_rows_without_a_language_are_identified_among_the_trained_ones(run, tmp_
 
 def test_wordless_rows_stay_unknown_and_are_not_foreign(run):
     texts = np.array(["", "😀 123", "https://example.org", "Die Leute aus dem Dorf sind nicht zu Hause."], object)
-    langs, foreign = Identifier.load([run]).identify(texts)
-    assert langs.tolist() == ["und", "und", "und", "deu"] and not foreign.any()
+    langs, likeness = Identifier.load([run]).identify(texts)
+    assert langs.tolist() == ["und", "und", "und", "deu"] and (likeness >= 1).all()
 
 
 @pytest.mark.parametrize("trained_with_languages", [True, False])
@@ -177,6 +177,12 @@ def test_rows_in_an_unseen_language_are_counted(tmp_path, capsys, caplog, traine
     polarkit.load(run).predict(posts)
     for said in (capsys.readouterr().err, caplog.text):
         assert re.search("16 of 36 rows .*never saw", said)
+
+
+def test_a_few_rows_in_another_script_are_counted_among_many(run, caplog):
+    english, chinese = (sample("train", lang).text.tolist() for lang in ("eng", "zho"))
+    polarkit.load(run).predict(english * 4 + chinese[:3])
+    assert "3 of 195 rows look unlike" in caplog.text
 
 
 def test_a_run_without_an_identifier_says_so(tmp_path, capsys):

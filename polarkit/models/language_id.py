@@ -34,7 +34,7 @@ MIN_ROWS, MAX_ROWS = 10, 5000
 VARIANCE = 100.0
 LANGUAGES_A_BLOCK = 12
 # Where the best language leads by a smaller logit, the pooled model does better than a guess.
-LEAST_LEAD = 2.5
+LEAST_LEAD = 3.5
 # The share of a new text's 4-grams that are expected to be none of its language's.
 SMOOTHING = 0.1
 # A text is foreign below the fit that only this share of a language's own texts miss, kept within this range.
@@ -77,24 +77,27 @@ class Identifier:
             save_arrays(folder / WEIGHTS, self.by_language)
 
     def identify(self, texts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each text's language, and whether it is foreign to all. That, a doubt or a lack of words leave it unknown."""
+        """Each text's language, and its likeness to the nearest one, which is under 1 where it is foreign to all.
+
+        Being foreign, a doubt or a lack of words leave the language unknown.
+        """
         if not self.by_language or not len(texts):
-            return np.full(len(texts), UNKNOWN_LANGUAGE, object), np.zeros(len(texts), bool)
+            return np.full(len(texts), UNKNOWN_LANGUAGE, object), np.ones(len(texts))
         blocks = (texts[start : start + BLOCK_ROWS] for start in range(0, len(texts), BLOCK_ROWS))
-        langs, foreign = zip(*map(self._identify, blocks), strict=True)
-        return np.concatenate(langs), np.concatenate(foreign)
+        langs, likeness = zip(*map(self._identify, blocks), strict=True)
+        return np.concatenate(langs), np.concatenate(likeness)
 
     def _identify(self, texts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         features, quads = _grams(texts)
         sizes = np.maximum(np.diff(quads.indptr), 1)[:, None]
         fits = quads @ self._profiles / sizes
-        foreign = (fits + _doubt(sizes) < self._column("least_fit")).all(axis=1)
-        known, best = ~foreign & (np.diff(quads.indptr) > 0), np.zeros(len(texts), int)
+        likeness = ((fits + _doubt(sizes)) / self._column("least_fit")).max(axis=1)
+        known, best = (likeness >= 1) & (np.diff(quads.indptr) > 0), np.zeros(len(texts), int)
         if len(self.by_language) > 1:
             logits = features @ self._weights + self._column("intercept")
             second, first = np.partition(logits, -2, axis=1)[:, -2:].T
             known, best = known & (first - second >= LEAST_LEAD), logits.argmax(axis=1)
-        return np.where(known, np.array(list(self.by_language), object)[best], UNKNOWN_LANGUAGE), foreign
+        return np.where(known, np.array(list(self.by_language), object)[best], UNKNOWN_LANGUAGE), likeness
 
     @cached_property
     def _weights(self) -> np.ndarray:

@@ -7,10 +7,13 @@ import numpy as np
 
 from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.data.tables import listing
-from polarkit.models.language_id import FALSE_ALARMS
 
 if TYPE_CHECKING:
     from polarkit.predictor import Predictor, Scored
+
+# Some rows look foreign even where all are in a training language, so fewer than this share are not reported. Hardly
+# any look so far off as another script does, and those are reported from a smaller share.
+FOREIGN_SHARE, FAR_OFF_SHARE, FAR_OFF_LIKENESS = 0.05, 0.005, 0.4
 
 
 class Coverage:
@@ -18,7 +21,7 @@ class Coverage:
 
     def __init__(self, predictor: "Predictor") -> None:
         self.predictor = predictor
-        self.rows = self.truncated = 0
+        self.rows = self.truncated = self.far_off = 0
         # By language: the rows that named one, the foreign rows by what they named, and the rows that were identified.
         self.stated: Counter[str] = Counter()
         self.foreign: Counter[str] = Counter()
@@ -28,7 +31,8 @@ class Coverage:
         self.rows += len(stated)
         self.truncated += int(scored.truncated.sum())
         self.stated.update(stated.tolist())
-        self.foreign.update(stated[scored.foreign].tolist())
+        self.foreign.update(stated[scored.likeness < 1].tolist())
+        self.far_off += int((stated[scored.likeness < FAR_OFF_LIKENESS] == UNKNOWN_LANGUAGE).sum())
         self.identified.update(scored.langs[stated != scored.langs].tolist())
 
     def remarks(self) -> list[str]:
@@ -61,7 +65,7 @@ class Coverage:
                 f"so their scores may be far off.{trained}"
             )
         foreign, unnamed = self.foreign[UNKNOWN_LANGUAGE], self.stated[UNKNOWN_LANGUAGE]
-        if foreign > FALSE_ALARMS * unnamed:
+        if foreign > FOREIGN_SHARE * unnamed or self.far_off > FAR_OFF_SHARE * unnamed:
             notes.append(
                 f"{self._share(foreign)} look unlike the training texts. If they are in a language that the model "
                 f"never saw, their scores may be far off.{trained}"
