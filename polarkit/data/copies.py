@@ -33,7 +33,7 @@ def text_keys(texts: Iterable[str]) -> np.ndarray:
 
 
 def copy_groups(parts: Sequence[Posts]) -> list[np.ndarray]:
-    """For each of the parts, a number for each post, which it shares with its copies in all of them. None is 0.
+    """For each of the parts, a number from 1 up for each post, which it shares with its copies in all of them.
 
     Copies are the same but for case, spacing, links, emoji, @names and a retweet's mark. An empty text has none.
     """
