@@ -8,6 +8,7 @@ import json
 import random
 import shutil
 import threading
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,7 @@ import pytest
 from hub_server import hub  # noqa: F401
 
 from polarkit.data.check import describe
-from polarkit.data.corpus import POLAR_CREDIT, load_corpus
+from polarkit.data.corpus import POLAR_CREDIT, load_corpus, read_unlabelled
 from polarkit.data.flags import Columns, add_corpus_flags
 from polarkit.data.posts import Posts, concatenate
 from polarkit.data.sources import read_posts, stream_posts
@@ -380,3 +381,14 @@ def test_a_folder_that_is_opened_twice_is_remarked_on_once(tmp_path, caplog):
         (tmp_path / f"{split}.csv").write_text(f"text\n{split}\n")
     assert [read_posts(str(tmp_path), None, Columns()).texts[0] for _ in range(2)] == ["test"] * 2
     assert caplog.text.count("Reading test") == 1
+
+
+def test_unlabelled_texts_keep_their_context_and_may_lie_in_the_competitions_layout(tmp_path):
+    sample = Path(__file__).parent.parent / "examples" / "detests-sample"
+    corpus = load(polar(tmp_path / "public"), "--task", "polardetect")
+    wanted = read_posts(str(sample / "test.csv"), None, Columns())
+    assert wanted.before.any()
+    found = read_unlabelled(str(sample / "test.csv"), corpus, Columns())
+    assert found.column("before").tolist() == wanted.before.tolist()
+    found = read_unlabelled(str(competition(tmp_path / "official")), corpus, Columns())
+    assert found.texts.tolist() == corpus.test.texts.tolist()

@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -229,9 +230,11 @@ def read_unlabelled(source: str, corpus: Corpus, columns: Columns) -> Posts:
     wanted = {UNKNOWN_LANGUAGE, *map(normalise, columns.languages or ())}
     reader, parts = Reader(None, columns, unique_ids=False), []
     held_out = {group for posts in corpus.unsampled[1:] if posts.groups is not None for group in posts.groups} - {""}
-    for table in read_tables(source, columns):
-        reader.columns = _columns_in(table, columns)
-        posts = reader.convert(table)
+    # A file is read whole, because its references to context may point anywhere in it.
+    for _, pieces in groupby(read_tables(source, columns), lambda table: table.file):
+        tables = list(pieces)
+        reader.columns = _columns_in(tables[0], columns)
+        posts = reader.whole(tables)[0]
         kept = _has_text(posts) & (_among(posts.langs, wanted) if columns.languages else True)
         parts.append(posts.take(kept if posts.groups is None else kept & ~_among(posts.groups, held_out)))
     if not sum(map(len, parts)):

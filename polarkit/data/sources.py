@@ -69,7 +69,7 @@ def _note_name_passed_over(file: Path) -> None:
 
 def read_tables(source: str, columns: Columns, names: Iterable[str] = ()) -> Iterator[Table]:
     """The raw cells of a file or of one split's folder, in pieces. `names` helps to find a header under a title."""
-    path = locate(source, columns)
+    path = _layers(locate(source, columns), None)[0]
     return file_tables(files_to_score(path, columns), path, columns, names)
 
 
