@@ -115,7 +115,9 @@ def reading_flags(args: argparse.Namespace, source: Path | None, predictor: Pred
 
 
 def is_stored(source: Path | None) -> bool:
-    return source is not None and str(source) != "-" and (source.is_file() or source.is_dir())
+    from polarkit.data.formats import is_stdin
+
+    return source is not None and not is_stdin(source) and (source.is_file() or source.is_dir())
 
 
 def read(args: argparse.Namespace, columns: Columns, predictor: Predictor) -> Iterator[tuple[Posts, Any]]:

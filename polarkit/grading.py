@@ -153,8 +153,10 @@ def _score_part(part: Task, gold: Gold, answers: list[Answers], pred: Path) -> d
     tracks = {found.soft for found in answers}
     soft = None
     if True in tracks and not np.isnan(gold.votes).all():
-        given = gold.votes, _complete(part, gold, answers, pred, soft=True), gold.langs
-        soft = (scored := score_soft(part, *given)) and scored | soft_intervals(part, *given)
+        shares = _complete(part, gold, answers, pred, soft=True)
+        soft = score_soft(part, gold.votes, shares, gold.langs)
+        if soft:
+            soft |= soft_intervals(part, gold.votes, shares, gold.langs)
     if False in tracks and not np.isnan(gold.hard).all():
         decided = _complete(part, gold, answers, pred, soft=False)
         split = Probabilities(part.labels, gold.ids, gold.langs, decided, gold.hard, pred=decided == 1)

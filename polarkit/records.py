@@ -239,15 +239,16 @@ def weights_hash(folder: Path) -> str:
 
 def check_model_files(path: Path) -> None:
     """Without one of its files a tokenizer may load all the same, and give other tokens."""
-    for name in read_record(path)["files"]:
+    record = read_record(path)
+    for name in record["files"]:
         if NOT_THE_MODEL.isdisjoint(PurePosixPath(name).parts) and not (path.parent / name).is_file():
             raise damaged(path, f"{name} is missing")
-    check_weights(path)
+    check_weights(path, record)
 
 
-def check_weights(path: Path) -> None:
+def check_weights(path: Path, record: dict[str, Any]) -> None:
     """Other weights of the same shape load without complaint. A folder that lacks some is not judged here."""
-    folder, record = path.parent, read_record(path)
+    folder = path.parent
     weights = [folder / name for name in record["files"] if name.endswith(".safetensors")]
     if record.get("versions", {}).get("polarkit") not in HASHED_ADAPTERS:
         weights = _without_adapter(folder, weights)

@@ -44,8 +44,8 @@ def load_member(ref: str) -> Member:
     source, folder = hub.probabilities_source(ref)
     task, terms = None, Terms(None)
     if source and (file := record_path(source.folder)):
-        check_weights(file)
         record = read_record(file)
+        check_weights(file, record)
         task, terms = Task.from_json(record["task_definition"]), terms_of(record)
     name = ref
     if Path(ref).exists():

@@ -40,13 +40,7 @@ def describe(corpus: Corpus, truncated: Mapping[str, int] | None = None) -> str:
     if corpus.extra is not None:
         used = len(corpus.training_rows(corpus.train, corpus.validation)) - len(corpus.train)
         findings.append(f"Extra rows: {used:,} used, {len(corpus.extra) - used:,} left out as tied to held-out rows.")
-    for name, posts in splits.items() if UNKNOWN_LANGUAGE not in langs else ():
-        if unseen := {
-            lang: rows for lang, rows in Counter(posts.langs).items() if lang not in (*langs, UNKNOWN_LANGUAGE)
-        }:
-            findings.append(
-                f"{sum(unseen.values()):,} {name} rows are in a language that train lacks: {listing(unseen)}."
-            )
+    findings += _unseen_languages(splits, langs)
     if truncated is not None:
         counts = (f"{count:,} {name} ({count / len(splits[name]):.1%})" for name, count in truncated.items() if count)
         findings.append(f"Truncated, as longer than --max_length: {', '.join(counts) or 'none'}.")
@@ -104,6 +98,17 @@ def _repeats(splits: dict[str, Posts]) -> Iterator[str]:
         if ours is not None and theirs is not None and (groups := set(ours).intersection(theirs) - {""}):
             overlaps.append(f"{len(groups):,} {second} groups are also in {first}")
     yield f"Overlap between splits: {'; '.join(overlaps) + '. That can flatter the scores' if overlaps else 'none'}."
+
+
+def _unseen_languages(splits: dict[str, Posts], trained: Sequence[str]) -> Iterator[str]:
+    # Training rows that name no language could be in any.
+    if UNKNOWN_LANGUAGE in trained:
+        return
+    for name, posts in splits.items():
+        rows = Counter(posts.langs)
+        if unseen := [lang for lang in rows if lang not in (*trained, UNKNOWN_LANGUAGE)]:
+            count = sum(rows[lang] for lang in unseen)
+            yield f"{count:,} {name} rows are in a language that train lacks: {listing(unseen)}."
 
 
 def _rate(ones: int, known: int) -> str:

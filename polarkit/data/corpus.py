@@ -60,12 +60,12 @@ class Corpus:
         train, *scored = self.unsampled
         scored.append(held_out)
         held = np.concatenate([posts.column("copies") for posts in scored])
-        groups = {group for posts in scored if posts.groups is not None for group in posts.groups} - {""}
         # A translation of a held-out row's copy or relative gives away as much as one of the row itself.
-        tied = np.isin(train.column("copies"), held) | _among(train.column("groups"), groups)
+        tied = np.isin(train.column("copies"), held) | _among(train.column("groups"), _groups_of(scored))
         ids = {*train.ids[tied], *(name for posts in scored for name in posts.ids)}
         extra_copies, own_copies = self._copies_with_extra
-        copied = np.isin(extra_copies, own_copies[np.isin(concatenate(self.unsampled).column("copies"), held)])
+        is_held = np.concatenate([np.isin(posts.column("copies"), held) for posts in self.unsampled])
+        copied = np.isin(extra_copies, own_copies[is_held])
         return concatenate([own, self.extra.take(~(copied | _among(self.extra.column("groups"), ids)))])
 
     @cached_property
@@ -83,6 +83,10 @@ class Corpus:
         pool = concatenate(self.shared if len(posts) > len(self.train) else self.shared[:1])
         fold_of = dict(zip(zip(pool.ids, pool.texts, strict=True), assign_folds(pool, k), strict=True))
         return np.array([fold_of[row] for row in zip(posts.ids, posts.texts, strict=True)])
+
+
+def _groups_of(parts: Sequence[Posts]) -> set[str]:
+    return {group for posts in parts if posts.groups is not None for group in posts.groups} - {""}
 
 
 def _among(values: np.ndarray, wanted: set[str]) -> np.ndarray:
@@ -229,7 +233,7 @@ def read_unlabelled(source: str, corpus: Corpus, columns: Columns) -> Posts:
     """Texts for a teacher to label, without those in another language than --languages or in a held-out group."""
     wanted = {UNKNOWN_LANGUAGE, *map(normalise, columns.languages or ())}
     reader, parts = Reader(None, columns, unique_ids=False), []
-    held_out = {group for posts in corpus.unsampled[1:] if posts.groups is not None for group in posts.groups} - {""}
+    held_out = _groups_of(corpus.unsampled[1:])
     # A file is read whole, because its references to context may point anywhere in it.
     for _, pieces in groupby(read_tables(source, columns), lambda table: table.file):
         tables = list(pieces)

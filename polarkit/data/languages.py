@@ -67,7 +67,7 @@ def refuse_slip(name: str, place: str) -> None:
     word = _folded(name)
     # Hinglish, Singlish and Denglish are meant.
     if code_of(name) is None and not re.fullmatch(".{3,}glish", word):
-        common = [known for known, code in _names("en").items() if len(code) == 2 and abs(len(known) - len(word)) <= 1]
+        common = [known for known in _common_names() if abs(len(known) - len(word)) <= 1]
         if meant := difflib.get_close_matches(word, common, 1, SLIP_LIKENESS):
             raise UserError(
                 f"{place}: {name[:40]!r} is no language. If it means {meant[0].title()}, correct it. "
@@ -82,6 +82,12 @@ def respelled(by_language: Mapping[str, Value]) -> dict[str, Value]:
 
 def _folded(name: str) -> str:
     return unicodedata.normalize("NFKC", name).strip().rstrip(".").casefold()
+
+
+@functools.cache
+def _common_names() -> list[str]:
+    """The English names of the languages that have a two-letter code."""
+    return [name for name, code in _names("en").items() if len(code) == 2]
 
 
 @functools.cache

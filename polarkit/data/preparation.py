@@ -19,7 +19,7 @@ _SYMBOL = re.compile("[\xa9\xae\u203c-\u2bff\u3030\u303d\u3297\u3299\ufe0f\U0001
 
 
 def without_noise(text: str) -> str:
-    # Most texts have none, and these looks are ten times as fast as the search.
+    # Most texts have none, and these looks spare them the slower search.
     suspect = "://" in text or "w." in text or "W." in text or (not text.isascii() and _SYMBOL.search(text))
     return _NOISE.sub(" ", text) if suspect else text
 
