@@ -92,7 +92,7 @@ def test_test_labels_change_nothing_that_is_fitted_or_predicted(tmp_path):
     assert list(splits) == ["validation"] and all(record[key] == results[0][0][key] for key in FITTED)
 
 
-def test_auto_leaves_soft_voting_for_a_clear_gain_and_then_loads_only_what_it_needs(tmp_path):
+def test_auto_leaves_soft_voting_for_a_clear_gain(tmp_path):
     truth = world(DETECT, rows=400)
     twins = [write_run(tmp_path / name, DETECT, opinions(DETECT, truth, 1)) for name in "ab"]
     assert combine(tmp_path / "twins", *twins)[0]["method"] == "soft"
@@ -101,9 +101,17 @@ def test_auto_leaves_soft_voting_for_a_clear_gain_and_then_loads_only_what_it_ne
     )
     record, metrics, splits = combine(tmp_path / "out", *twins, good, "--thresholds", "global")
     assert record["method"] != "soft" and metrics["test"]["polardetect"]["score"] == 1
-    saved = Ensemble.read(tmp_path / "out")
-    alone = replace(saved, rule=replace(saved.rule, weights={"polardetect": [0, 0, 1]}))
-    assert alone.member_folders(Source(tmp_path / "out")) == [Source(good)]
+    assert_repeats(Source(tmp_path / "out"), splits["test"])
+
+
+def test_an_ensemble_in_which_one_member_won_loads_no_other(tmp_path, monkeypatch):
+    monkeypatch.setattr("polarkit.combining.selection.METHODS", ("soft",))
+    truth = world(DETECT, rows=400)
+    runs = [write_run(tmp_path / f"m{n}", DETECT, opinions(DETECT, truth, n, noise)) for n, noise in enumerate((9, 0))]
+    record, _, splits = combine(tmp_path / "out", *runs, "--thresholds", "global")
+    assert (record["method"], record["weights"]) == ("member", {"polardetect": [0, 1]})
+    shutil.rmtree(runs[0])
+    assert Ensemble.read(tmp_path / "out").member_folders(Source(tmp_path / "out")) == [Source(runs[1])]
     assert_repeats(Source(tmp_path / "out"), splits["test"])
 
 

@@ -1,5 +1,7 @@
 """Folds, the refit and distillation: who trains on which rows, and what comes of it."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -25,6 +27,16 @@ def teacher(job, tmp_path_factory):
     folder = tmp_path_factory.mktemp("teacher")
     run = trained(folder / "run", **job | {"model": "tfidf"}, folds=3)
     ensemble.main([str(run), "--output_dir", str(folder / "ensemble")])
+    return folder
+
+
+@pytest.fixture(scope="module")
+def contrary_teacher(teacher, tmp_path_factory):
+    """Its stored probabilities are the opposite of gold, so that a student who follows it can't score well."""
+    folder = shutil.copytree(teacher, tmp_path_factory.mktemp("contrary"), dirs_exist_ok=True)
+    for file in folder.glob("*/probabilities/*.parquet"):
+        table = pd.read_parquet(file)
+        table.assign(prob_polarization=0.95 - 0.9 * table.gold_polarization).to_parquet(file)
     return folder
 
 
@@ -77,9 +89,13 @@ def test_predict_gives_the_mean_of_the_folds_and_the_card_the_roots_own_score(jo
 
 
 @pytest.mark.parametrize("name", ["run", "run/probabilities", "ensemble"])
-def test_a_student_learns_from_the_teacher_alone(job, teacher, tmp_path, name):
-    run = trained(tmp_path / "run", **job | {"task": "polardetect"}, teacher=teacher / name, teacher_weight=1)
-    assert read(run, "metrics")["test"]["polardetect"]["score"] > 0.9
+def test_a_student_learns_from_the_teacher_alone(job, teacher, contrary_teacher, tmp_path, name):
+    def score(folder):
+        options = job | {"task": "polardetect", "teacher": folder / name, "teacher_weight": 1}
+        return read(trained(tmp_path / folder.name, **options), "metrics")["test"]["polardetect"]["score"]
+
+    assert score(teacher) > 0.9
+    assert score(contrary_teacher) < 0.6
 
 
 def test_the_teachers_threshold_becomes_the_students_half(job, teacher):

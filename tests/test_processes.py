@@ -9,7 +9,6 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
-import yaml
 from running import ROOT, flags, losses, predicted, probabilities, python, read, stored, trained, weight_gap
 from tiny import polar_folder, tiny_backbone
 
@@ -126,10 +125,14 @@ def test_a_bare_launch_uses_every_core():
 
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
-def test_accelerate_accepts_each_config(path):
+def test_accelerate_reads_each_config_as_its_name_says(path):
     from accelerate.commands.config.config_args import load_config_from_file
 
-    assert load_config_from_file(str(path)).num_processes == yaml.safe_load(path.read_text())["num_processes"]
+    config = load_config_from_file(str(path))
+    assert (config.distributed_type != "NO") == path.stem.startswith("multi")
+    assert (config.num_machines > 1) == (path.stem == "multi_node")
+    assert config.use_cpu == (path.stem == "cpu")
+    assert (config.mixed_precision == "fp16") == (path.stem == "t4")
 
 
 def test_a_probe_trains_in_the_main_process_and_predicts_in_all(job, tmp_path):

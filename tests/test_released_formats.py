@@ -2,6 +2,7 @@
 
 They hold runs on examples/sample, which is model-written and model-labelled, a stacked ensemble, and the tables that
 predict.py wrote for posts.csv. The HTML pages are left out. Each polar-stack is a record alone, with what it gave.
+format2/every-kind is from release 0.3.0: a run of each kind, an ensemble of each method, and an interrupted run.
 """
 
 import shutil
@@ -10,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from running import predicted, read
+from running import ROOT, predicted, read, trained, weight_gap
 
 import ensemble
 from polarkit.combining.ensembles import Ensemble
@@ -19,6 +20,34 @@ from polarkit.probabilities import read_probabilities
 from polarkit.tasks import TASKS
 
 FROZEN = Path(__file__).parent / "format1"
+RUNS = ("transformer", "lora", "lstm", "probe", "tfidf", "svm", "forest")
+ENSEMBLES = ("soft", "weighted", "hard", "stack", "stack-forest")
+
+
+@pytest.fixture
+def every_kind(tmp_path):
+    return shutil.copytree(FROZEN.with_name("format2") / "every-kind", tmp_path / "copy")
+
+
+@pytest.mark.parametrize("name", [*RUNS, *ENSEMBLES])
+def test_every_kind_and_method_predicts_what_it_did(every_kind, name):
+    table = predicted(every_kind / name, FROZEN / "posts.csv")
+    pd.testing.assert_frame_equal(table, pd.read_csv(every_kind / f"{name}.csv"), check_dtype=False, atol=1e-5)
+
+
+@pytest.mark.parametrize("method", ENSEMBLES[:-1])
+def test_the_same_members_still_give_the_same_ensemble(every_kind, method):
+    members = [str(every_kind / name) for name in ("tfidf", "svm", "forest")]
+    ensemble.main([*members, "--method", method, "--output_dir", str(every_kind / "again")])
+    table = predicted(every_kind / "again", FROZEN / "posts.csv")
+    pd.testing.assert_frame_equal(table, pd.read_csv(every_kind / f"{method}.csv"), check_dtype=False, atol=1e-5)
+
+
+def test_a_run_that_an_earlier_release_began_is_continued(every_kind, capsys):
+    options = {"task": "polardetect", "data": ROOT / "examples" / "sample", "languages": "eng,spa", "max_steps": 40}
+    run = trained(every_kind / "interrupted", **options, model=every_kind / "backbone", learning_rate=0.01)
+    assert "Continuing from step 20 of 40" in capsys.readouterr().err
+    assert weight_gap(run, every_kind / "transformer") < 1e-3
 
 
 @pytest.mark.parametrize(("version", "name"), [(1, "run"), (1, "ensemble"), (2, "probe")])

@@ -1,5 +1,6 @@
 """A run that is stopped, however and whenever, continues to the same weights."""
 
+import contextlib
 import multiprocessing
 import os
 import random
@@ -70,7 +71,8 @@ def disturbed(run, job, moment, number):
     if isinstance(moment, float):
         threading.Timer(moment, strike).start()
     start = time.perf_counter()
-    trained(run, **job)
+    with (run.parent / "said").open("w") as said, contextlib.redirect_stderr(said):
+        trained(run, **job)
     (run.parent / "seconds").write_text(str(time.perf_counter() - start))
 
 
@@ -98,12 +100,12 @@ def test_a_killed_run_continues_bit_for_bit(job, whole, tmp_path, moment):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_saves_the_step_that_it_arrives_in(job, whole, tmp_path, capfd, number):
+def test_a_signal_saves_the_step_that_it_arrives_in(job, whole, tmp_path, number):
     job = job | {"save_steps": None}
     assert apart(tmp_path / "run", job, 22, number) == 128 + number
-    trained(tmp_path / "run", **job)
-    assert "Continuing from step 22" in capfd.readouterr().err
-    assert torch.get_num_threads() > 1 or contents(tmp_path / "run") == whole[0]
+    assert apart(tmp_path / "run", job, "never") == 0
+    assert "Continuing from step 22" in (tmp_path / "said").read_text()
+    assert contents(tmp_path / "run") == whole[0]
 
 
 def fill_the_disk_at(monkeypatch, count):

@@ -129,7 +129,12 @@ def test_the_best_epoch_is_saved_and_patience_ends_the_run(job, tmp_path, monkey
 
 def test_a_classifier_gets_a_new_head_and_new_label_names(job, tmp_path):
     first = trained(tmp_path / "first", **job)
-    second = trained(tmp_path / "second", **job | {"model": first, "task": "polardetect"})
+    second = trained(tmp_path / "second", **job | {"model": first, "task": "polardetect"}, learning_rate=1e-9)
+    before, after = (load_file(run / "model.safetensors") for run in (first, second))
+    assert after["classifier.out_proj.weight"].shape == (2, 32)
+    assert np.abs(after["classifier.out_proj.weight"] - before["classifier.out_proj.weight"][:2]).max() > 0.01
+    for kept in ("roberta.encoder.layer.1.output.dense.weight", "classifier.dense.weight"):
+        np.testing.assert_allclose(after[kept], before[kept], atol=1e-6)
     config = read(second, "config")
     assert config["id2label"] == {"0": "not_polarization", "1": "polarization"}
     assert config["problem_type"] == "single_label_classification"
