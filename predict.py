@@ -18,14 +18,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from polarkit import processes
-from polarkit.arguments import COUNT
-from polarkit.data.flags import Columns, add_column_flags, names
-from polarkit.errors import UserError, without_traceback
-from polarkit.records import listed_files, record_path
+from polarkit import distributed
+from polarkit.commands import command
+from polarkit.errors import UserError
+from polarkit.settings.config import ReadOptions
+from polarkit.settings.flags import add_flags, argument_type, config_from, new_parser
+from polarkit.settings.values import COUNT, names
+from polarkit.storage.records import listed_files, record_path
 
 # The rest is imported where it is used, so that --help and a mistake in the flags get a quick answer.
 if TYPE_CHECKING:
+    from polarkit.data.layouts import Location
     from polarkit.data.posts import Posts
     from polarkit.predictor import Predictor, Scored
 
@@ -41,22 +44,28 @@ PRECISIONS = {
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     flag = parser.add_argument
     flag("--model", required=True, metavar="RUN|ENSEMBLE", help="a folder, USER/NAME or USER/NAME@REVISION")
     source = parser.add_mutually_exclusive_group(required=True).add_argument
     source("--text", action="append", help="a text to score; may be repeated")
     source("--input", help="a table, a .txt file of lines, a split's folder, a Hub dataset, or - for standard input")
     flag("--output", type=Path, help=".csv, .tsv, .jsonl or .parquet (default: CSV on standard output)")
-    flag("--keep_columns", type=names, default=(), metavar="A,B", help="carry these input columns into the table")
+    flag(
+        "--keep_columns",
+        type=argument_type(names),
+        default=(),
+        metavar="A,B",
+        help="carry these input columns into the table",
+    )
     flag("--submission", action="store_true", help="write the shared task's zip; --output is a .zip or a folder")
     flag("--soft", action="store_true", help="submit probabilities, for DETESTS-Dis's soft tracks")
     flag("--team", default="polarkit", help="for the name of a DETESTS-Dis submission")
     precisions = parser.add_mutually_exclusive_group().add_argument
     for precision, advice in PRECISIONS.items():
         precisions(f"--{precision}", dest="precision", action="store_const", const=precision, help=advice)
-    flag("--max_tokens_per_batch", type=COUNT, metavar="N", help="lower it to save memory")
-    add_column_flags(parser)
+    flag("--max_tokens_per_batch", type=argument_type(COUNT), metavar="N", help="lower it to save memory")
+    add_flags(parser, ReadOptions)
     return parser.parse_args(argv)
 
 
@@ -67,7 +76,7 @@ def check_flags(args: argparse.Namespace) -> None:
         raise UserError("--soft goes with --submission. A table always holds the probabilities.")
     if args.keep_columns and (args.submission or args.text):
         raise UserError("--keep_columns carries columns from --input into a table, so not with --text or --submission.")
-    if args.input == "-" and processes.process_count() > 1:
+    if args.input == "-" and distributed.process_count() > 1:
         raise UserError("Several processes can't share standard input. Give --input a file.")
 
 
@@ -80,8 +89,8 @@ def model_files(folder: Path) -> list[Path]:
 def checked_output(args: argparse.Namespace) -> Iterator[Write | None]:
     """Refuse a mistaken --output before the model loads. Yields the table's writer, where there is to be a table."""
     from polarkit.data.writer import check_not_input, table_writer
+    from polarkit.evaluation.submissions import check_submission
     from polarkit.predictor import task_of
-    from polarkit.submissions import check_submission
 
     inputs = [*([args.input] if args.input else []), *model_files(Path(args.model))]
     if args.submission:
@@ -89,61 +98,72 @@ def checked_output(args: argparse.Namespace) -> Iterator[Write | None]:
         if args.output.is_file():
             check_not_input(args.output, inputs)
         args.output.parent.mkdir(parents=True, exist_ok=True)
-    if args.submission or not processes.is_main():
+    if args.submission or not distributed.is_main():
         yield None
     else:
         with table_writer(args.output, inputs) as write:
             yield write
 
 
-def reading_flags(args: argparse.Namespace, source: Path | None, predictor: Predictor) -> Columns:
-    from polarkit.data.languages import POLAR_LANGUAGES
+def reading_flags(args: argparse.Namespace, source: Location | None, predictor: Predictor) -> ReadOptions:
     from polarkit.data.layouts import name_stem
     from polarkit.data.sources import read_tables
+    from polarkit.tasks import organisers_languages
 
-    columns = Columns.from_args(args)
+    options = config_from(args, ReadOptions)
     predictor.check_languages([args.language or ""], "--language")
     predictor.check_languages(args.languages or (), "--languages")
     # A pipe can be read only once, so its header can't be looked at first.
     if is_stored(source) and (named := [name for _, name in predictor.trained_columns()]):
-        head = next(read_tables(args.input, columns, named), None)
-        columns = predictor.with_trained_columns(columns, head) if head else columns
-    if args.submission and not args.language and source and name_stem(source) in POLAR_LANGUAGES:
+        head = next(read_tables(args.input, options, named), None)
+        options = predictor.with_trained_columns(options, head) if head else options
+    if (
+        args.submission
+        and not args.language
+        and isinstance(source, Path)
+        and name_stem(source) in organisers_languages()
+    ):
         # The organisers name each file for its language, and a submission must state one.
-        columns = replace(columns, language=name_stem(source))
-    return columns
+        options = replace(options, language=name_stem(source))
+    return options
 
 
-def is_stored(source: Path | None) -> bool:
+def is_stored(source: Location | None) -> bool:
     from polarkit.data.formats import is_stdin
 
-    return source is not None and not is_stdin(source) and (source.is_file() or source.is_dir())
+    return isinstance(source, Path) and not is_stdin(source) and (source.is_file() or source.is_dir())
 
 
-def read(args: argparse.Namespace, columns: Columns, predictor: Predictor) -> Iterator[tuple[Posts, Any]]:
-    from polarkit.data.frames import posts_from_texts, with_languages
+def read(args: argparse.Namespace, options: ReadOptions, predictor: Predictor) -> Iterator[tuple[Posts, Any]]:
+    from polarkit.data.in_memory import posts_from_texts, with_languages
     from polarkit.data.sources import stream_posts
 
     if args.text:
         return iter([(with_languages(posts_from_texts(args.text), args.language, "--language"), None)])
-    options: dict[str, Any] = {"context": predictor.uses_context, "unique_ids": args.submission}
-    return stream_posts(args.input, predictor.task, columns, args.keep_columns, **options)
+    return stream_posts(
+        args.input,
+        predictor.task,
+        options,
+        args.keep_columns,
+        context=predictor.uses_context,
+        unique_ids=args.submission,
+    )
 
 
 def score(predictor: Predictor, chunks: Iterator[tuple[Posts, Any]], read_ahead: bool) -> Chunks:
     """Each process scores its share of every chunk, and all get the whole."""
     from polarkit.predictor import Scored
 
-    shares = ((posts.take(processes.own_rows(len(posts))), (posts, kept)) for posts, kept in chunks)
+    shares = ((posts.take(distributed.shard_indices(len(posts))), (posts, kept)) for posts, kept in chunks)
     for (posts, kept), own in predictor.stream(shares, read_ahead):
-        yield posts, kept, Scored(*map(processes.gather_rows, own))
+        yield posts, kept, Scored(*map(distributed.gather_rows, own))
 
 
 def watched(chunks: Chunks, predictor: Predictor, screen: TextIO) -> Chunks:
     """Show progress, and end with notes on the rows, and with the scores if the input has gold labels."""
     from tqdm import tqdm
 
-    from polarkit.intervals import Tally
+    from polarkit.evaluation.intervals import Tally
     from polarkit.reports.coverage import Coverage
     from polarkit.reports.terminal import score_table
 
@@ -158,22 +178,24 @@ def watched(chunks: Chunks, predictor: Predictor, screen: TextIO) -> Chunks:
     if scores := tally.scores():
         print(score_table({"input": scores}), file=screen)
     for note in [*coverage.remarks(), *coverage.warnings()]:
-        processes.say(f"note: {note}")
+        distributed.log_main(f"note: {note}")
 
 
-def write_table(columns: Columns, args: argparse.Namespace, predictor: Predictor, chunks: Chunks, write: Write) -> None:
+def write_table(
+    options: ReadOptions, args: argparse.Namespace, predictor: Predictor, chunks: Chunks, write: Write
+) -> None:
     import pyarrow as pa
 
-    from polarkit.data.tables import plain
+    from polarkit.data.tables import canonical
 
     # The input's `id` is the first column already, unless the ids come from elsewhere.
-    keep = [name for name in args.keep_columns if not plain(name) == plain(columns.id_column or "id") == "id"]
+    keep = [name for name in args.keep_columns if not canonical(name) == canonical(options.id_column or "id") == "id"]
     for posts, kept, scored in chunks:
         table = pa.table({"id": pa.array(posts.ids, pa.string()), **predictor.columns(scored.prob, scored.langs)})
         # Spreadsheets, databases and score.py would take `Toxic` for `toxic`.
-        taken = set(map(plain, table.column_names))
+        taken = set(map(canonical, table.column_names))
         for name in keep:
-            table = table.append_column(f"input_{name}" if plain(name) in taken else name, kept[name])
+            table = table.append_column(f"input_{name}" if canonical(name) in taken else name, kept[name])
         write(table)
 
 
@@ -181,8 +203,8 @@ def submit(args: argparse.Namespace, predictor: Predictor, chunks: Chunks) -> li
     import numpy as np
 
     from polarkit.data.posts import concatenate
-    from polarkit.probabilities import Probabilities
-    from polarkit.submissions import write_submission
+    from polarkit.data.probabilities import Probabilities
+    from polarkit.evaluation.submissions import write_submission
 
     posts, _, scored = zip(*chunks, strict=True)
     split = Probabilities.of(concatenate(posts), predictor.task.labels, np.concatenate([own.prob for own in scored]))
@@ -190,11 +212,11 @@ def submit(args: argparse.Namespace, predictor: Predictor, chunks: Chunks) -> li
     return write_submission(args.output, predictor.task, split, soft=args.soft, team=args.team)
 
 
-@without_traceback
+@command
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     check_flags(args)
-    processes.use_all_cores()
+    distributed.use_all_cores()
     # torch and oneDNN would each keep a thousand kernels, one for each size of batch: half a gigabyte on a long input.
     for cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "64")
@@ -202,15 +224,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     from polarkit.data.layouts import locate
     from polarkit.predictor import Predictor
 
-    source = locate(args.input, Columns.from_args(args)) if args.input else None
+    source = locate(args.input, config_from(args, ReadOptions)) if args.input else None
     with checked_output(args) as write:
-        if processes.process_count() > 1:
+        if distributed.process_count() > 1:
             # This also puts each process on its own device.
-            processes.say(f"Sharing the input among {processes.join().num_processes} processes.")
+            distributed.log_main(f"Sharing the input among {distributed.init_distributed().num_processes} processes.")
         predictor = Predictor(args.model, args.precision, args.max_tokens_per_batch)
-        columns = reading_flags(args, source, predictor)
-        chunks = score(predictor, read(args, columns, predictor), read_ahead=is_stored(source))
-        if not processes.is_main():
+        options = reading_flags(args, source, predictor)
+        chunks = score(predictor, read(args, options, predictor), read_ahead=is_stored(source))
+        if not distributed.is_main():
             # The main process writes.
             for _ in chunks:
                 pass
@@ -218,7 +240,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         # Standard output may be carrying the table.
         chunks = watched(chunks, predictor, sys.stdout if args.output else sys.stderr)
         if write:
-            write_table(columns, args, predictor, chunks, write)
+            write_table(options, args, predictor, chunks, write)
         saved = submit(args, predictor, chunks) if args.submission else [args.output]
     if args.output:
         print("Saved", ", ".join(map(str, saved)))

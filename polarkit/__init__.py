@@ -6,7 +6,11 @@ from typing import TYPE_CHECKING, Literal
 if TYPE_CHECKING:
     from polarkit.predictor import Predictor
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
+
+# A wheel holds train.py, ensemble.py and predict.py inside the package. In a clone they lie beside it.
+if not Path(__file__).with_name("train.py").exists():
+    __path__.append(str(Path(__file__).parent.parent))
 
 
 def load(model: str | Path, *, precision: Literal["fp32", "bf16", "int8"] | None = None) -> "Predictor":

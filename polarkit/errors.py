@@ -1,37 +1,19 @@
-"""Mistakes that the user can mend, and how a script ends on one."""
+"""Mistakes that the user can mend."""
 
-import functools
-import os
-import signal
-import sys
-from collections.abc import Callable
-from typing import ParamSpec
-
-P = ParamSpec("P")
+import contextlib
+from collections.abc import Iterator
 
 
 class UserError(Exception):
     """Its message names the file, row or flag at fault, and the remedy."""
 
 
-def without_traceback(main: Callable[P, None]) -> Callable[P, None]:
-    """Make a script's `main` exit with one message when the fault is not polarkit's."""
-
-    @functools.wraps(main)
-    def guarded(*args: P.args, **kwargs: P.kwargs) -> None:
-        # Leaving by an exception lets half-written files be removed.
-        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        try:
-            main(*args, **kwargs)
-        except BrokenPipeError:
-            # A reader such as `head` has all that it wants. Python's own last flush must not complain either.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            raise SystemExit(141) from None
-        except (UserError, OSError) as error:
-            raise SystemExit(f"error: {error}") from None
-        except KeyboardInterrupt:
-            raise SystemExit(130) from None
-        finally:
-            signal.signal(signal.SIGTERM, previous)
-
-    return guarded
+@contextlib.contextmanager
+def os_errors_as_user_errors() -> Iterator[None]:
+    """A missing file or a full disk is the user's to mend too, so a caller has one exception to catch."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise UserError(str(error)) from error

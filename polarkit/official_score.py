@@ -9,8 +9,8 @@ import numpy as np
 
 from polarkit.data.languages import normalise
 from polarkit.data.posts import UNKNOWN_LANGUAGE
-from polarkit.metrics import score_split, summary
-from polarkit.probabilities import Probabilities
+from polarkit.data.probabilities import Probabilities
+from polarkit.evaluation.metrics import score_split, summary
 from polarkit.tasks import TASKS, Task
 
 INPUTS = """
@@ -23,6 +23,8 @@ votes: optional, given once to `compute`, the annotators' mean votes. They add D
 
 
 class OfficialScore(evaluate.Metric):
+    """The official score of one task."""
+
     def __init__(self, config_name: str | Task, **options: Any) -> None:
         """The first argument is a task or its name. `evaluate.load` passes it under this name."""
         if not isinstance(config_name, Task) and config_name not in TASKS:
@@ -61,7 +63,7 @@ class OfficialScore(evaluate.Metric):
     def _matrix(self, name: str, values: Any) -> np.ndarray:
         labels = self.task.labels
         matrix = np.array(list(values), dtype=np.float64).reshape(len(values), -1)
-        if self.task.kind == "exclusive" and matrix.shape[1] == 1 and np.isin(matrix, range(len(labels))).all():
+        if self.task.label_type == "exclusive" and matrix.shape[1] == 1 and np.isin(matrix, range(len(labels))).all():
             matrix = (matrix == np.arange(len(labels))).astype(np.float64)
         if matrix.shape[1] != len(labels) or ((matrix < 0) | (matrix > 1)).any():
             raise ValueError(f"Each row of {name} needs a value from 0 to 1, not a logit, for: {', '.join(labels)}.")

@@ -1,8 +1,8 @@
 """Scoring new text with a run or an ensemble, from a folder or the Hub."""
 
-import hashlib
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -11,32 +11,28 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from safetensors import SafetensorError
 
-from polarkit import hub
-from polarkit.combining.ensembles import Ensemble
-from polarkit.data.flags import Columns
 from polarkit.data.formats import ROWS_PER_CHUNK
-from polarkit.data.frames import as_table, posts_from_table, posts_from_texts, with_languages
+from polarkit.data.frames import as_table
+from polarkit.data.in_memory import posts_from_table, posts_from_texts, with_languages
 from polarkit.data.languages import code_of, normalise, refuse_slip
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts
-from polarkit.data.preparation import prepare
 from polarkit.data.tables import Table, listing
+from polarkit.ensembling.ensembles import Ensemble
 from polarkit.errors import UserError
-from polarkit.models.kinds import CLASSIC, classic_module
 from polarkit.models.language_id import Identifier
-from polarkit.models.scoring import score_tokens
-from polarkit.models.tokens import Encoder, Tokens
-from polarkit.records import ENSEMBLE_RECORD, RUN_RECORD, check_model_files, damaged
+from polarkit.models.loading import Encoded, Loader, Scorer
+from polarkit.models.runs import Run
+from polarkit.registry import MODEL_KINDS
 from polarkit.reports.coverage import Coverage
-from polarkit.runs import Run
+from polarkit.settings.config import ReadOptions
+from polarkit.storage import hub
+from polarkit.storage.records import ENSEMBLE_RECORD, RUN_RECORD, check_model_files, damaged
 from polarkit.tasks import Task
 
 log = logging.getLogger(__name__)
 
 PRECISIONS = ("fp32", "bf16", "int8")
 Extra = TypeVar("Extra")
-# A chunk's tokens, for each distinct tokenizer and text preparation.
-Encoded = dict[str, Tokens]
-Scorer = Callable[[Posts, Encoded], np.ndarray]
 
 
 class Scored(NamedTuple):
@@ -70,11 +66,10 @@ class Predictor:
     def __init__(self, ref: str | Path, precision: str | None = None, budget: int | None = None) -> None:
         if precision not in (None, *PRECISIONS):
             raise UserError(f"The precision {precision!r} is none of {listing(PRECISIONS)}. Give one, or leave it out.")
-        self.precision, self.budget = precision, budget
-        self.encoders: dict[str, Encoder] = {}
+        self.loader = Loader(precision, budget)
         # By folder.
         self.runs: dict[Path, Run] = {}
-        self.task, self._scorer, self.ensemble = self._load(hub.model_source(str(ref)))
+        self.task, self._scorer, self.ensemble = self._load(hub.model_source(os.path.expanduser(ref)))
         self.identifier = Identifier.load(self.runs)
         self.languages = {lang for run in self.runs.values() for lang in run.languages}
         self.uses_context = any(run.preparation == "context" for run in self.runs.values())
@@ -88,7 +83,7 @@ class Predictor:
         if (table := as_table(texts)) is None:
             posts = posts_from_texts(texts)
         else:
-            posts = posts_from_table(table, self.with_trained_columns(Columns(), table), self.uses_context)
+            posts = posts_from_table(table, self.with_trained_columns(ReadOptions(), table), self.uses_context)
         if isinstance(languages, str):
             self.check_languages([languages], "languages")
         posts = with_languages(posts, languages, "languages")
@@ -111,12 +106,12 @@ class Predictor:
                 refuse_slip(name, place)
                 raise UserError(f"{place}: {name[:40]!r} is no language. Give a code or a name, such as en or English.")
 
-    def with_trained_columns(self, columns: Columns, table: Table) -> Columns:
+    def with_trained_columns(self, options: ReadOptions, table: Table) -> ReadOptions:
         """Where the user names no column, take the one that training named, if the table has it."""
         for role, name in self.trained_columns():
-            if getattr(columns, role) is None and table.find(name):
-                columns = replace(columns, **{role: name})
-        return columns
+            if getattr(options, role) is None and table.find(name):
+                options = replace(options, **{role: name})
+        return options
 
     def trained_columns(self) -> list[tuple[str, Any]]:
         roles = ("text_column", "id_column", "language_column")
@@ -159,7 +154,7 @@ class Predictor:
         langs, likeness = posts.langs.copy(), np.ones(len(posts))
         identified, likeness[looked_at] = self.identifier.identify(posts.texts[looked_at])
         langs[looked_at] = np.where(langs[looked_at] == UNKNOWN_LANGUAGE, identified, langs[looked_at])
-        encoded = {key: encoder.encode(posts) for key, encoder in self.encoders.items()}
+        encoded = {key: encoder.encode(posts) for key, encoder in self.loader.encoders.items()}
         return Prepared(replace(posts, langs=langs), likeness, encoded)
 
     def _score(self, chunk: Prepared) -> Scored:
@@ -182,73 +177,7 @@ class Predictor:
             return ensemble.task, combined, ensemble
         run = self.runs[source.folder] = Run.read(source.folder)
         check_model_files(source.folder / RUN_RECORD)
-        load = self._load_classic if run.kind in CLASSIC else self._load_network
         try:
-            if run.kind == "probe":
-                return run.task, self._load_probe(run, source.folder), None
-            folds = [load(run, folder) for folder in run.model_folders(source.folder)]
+            return run.task, MODEL_KINDS[run.kind].load(run, source.folder, self.loader), None
         except (SafetensorError, ValueError, KeyError, TypeError, FileNotFoundError) as error:
             raise damaged(source.folder / RUN_RECORD, repr(error)[:200]) from None
-        return run.task, lambda *chunk: np.mean([score(*chunk) for score in folds], axis=0, dtype=np.float64), None
-
-    def _load_classic(self, run: Run, folder: Path) -> Scorer:
-        model = classic_module(run.kind).load(folder, run.task)
-        return lambda posts, _: model.score(prepare(posts, run.preparation), posts.langs)
-
-    def _load_probe(self, run: Run, folder: Path) -> Scorer:
-        from polarkit.models import probe
-        from polarkit.models.devices import own_device
-        from polarkit.models.pooling import Pooler, load_body
-
-        heads = [probe.load(fold, run.task) for fold in run.model_folders(folder)]
-        backbone = folder / probe.BACKBONE_FOLDER
-        key = self._add_encoder(run, backbone)
-        # The heads were fitted on states that integers would blur.
-        precision = None if self.precision == "int8" else self.precision
-        precision = precision or ("fp32" if run.flags.get("precision") == "fp32" else None)
-        pooler = Pooler(load_body(backbone), self.encoders[key].pad_id, own_device(), precision, self.budget)
-
-        def score(posts: Posts, encoded: Encoded) -> np.ndarray:
-            features = pooler.features(encoded[key])
-            return _finite(np.mean([head.score(features, posts.langs) for head in heads], axis=0), folder)
-
-        return score
-
-    def _add_encoder(self, run: Run, folder: Path) -> str:
-        from polarkit.models.transformer import load_tokenizer
-
-        vocabulary = b"".join(path.read_bytes() for path in sorted(folder.glob("*token*.json")))
-        # A few tokenizers, such as BERTweet's, keep their vocabulary in files of their own naming.
-        known = (folder / "tokenizer.json").exists()
-        key = run.preparation + (hashlib.sha256(vocabulary).hexdigest() if known else str(folder))
-        if key not in self.encoders:
-            self.encoders[key] = Encoder(load_tokenizer(folder), run.preparation)
-        return key
-
-    def _load_network(self, run: Run, folder: Path) -> Scorer:
-        from polarkit.models.devices import SCORING_REMEDY, memory_advice, own_device
-        from polarkit.models.transformer import TorchBackend, load_model
-
-        key = self._add_encoder(run, folder)
-        pad_id = self.encoders[key].pad_id
-        backend: Any
-        # The LSTM is small, and has nothing to gain from fewer bits.
-        precision = self.precision if run.kind == "transformer" else "fp32"
-        if precision == "int8":
-            from polarkit.models.int8 import Int8Backend
-
-            backend = Int8Backend(folder, pad_id, self.budget)
-        else:
-            backend = TorchBackend.finished(load_model(folder), pad_id, own_device(), precision, self.budget)
-
-        def score(posts: Posts, encoded: Encoded) -> np.ndarray:
-            with memory_advice(SCORING_REMEDY):
-                return _finite(score_tokens(backend, run.task, encoded[key]), folder)
-
-        return score
-
-
-def _finite(prob: np.ndarray, folder: Path) -> np.ndarray:
-    if not np.isfinite(prob).all():
-        raise UserError(f"{folder} gives probabilities that are not finite. On a GPU, --fp32 may help.")
-    return prob

@@ -29,8 +29,9 @@ import numpy as np
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from polarkit.arguments import COUNT  # noqa: E402
-from polarkit.errors import without_traceback  # noqa: E402
+from polarkit.commands import command  # noqa: E402
+from polarkit.settings.flags import argument_type, new_parser  # noqa: E402
+from polarkit.settings.values import COUNT  # noqa: E402
 
 LABELS = ("a", "b", "c", "d", "e")
 MAX_LENGTH = 256
@@ -45,6 +46,8 @@ DEBERTA = {
 
 @dataclass(frozen=True)
 class Case:
+    """One kind of work to time."""
+
     # Rows a step, or None for prediction.
     batch: int | None
     long: bool = False
@@ -68,6 +71,8 @@ CASES = {
 
 @dataclass(frozen=True)
 class Work:
+    """A case with its model, its texts and its size."""
+
     case: Case
     model: Path
     # Holds train.csv and validation.csv.
@@ -84,15 +89,17 @@ class Work:
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     flag = parser.add_argument
     flag("--data", required=True, help="a file or folder of posts, such as POLAR's train folder")
     flag("--model", default="FacebookAI/xlm-roberta-large")
     flag("--random_weights", action="store_true", help="need only the model's config and tokenizer")
     flag("--cases", nargs="+", choices=CASES, default=list(CASES))
-    flag("--steps", type=COUNT, help="of training (default: 75 on a GPU, 24 on a CPU)")
+    flag("--steps", type=argument_type(COUNT), help="of training (default: 75 on a GPU, 24 on a CPU)")
     flag(
-        "--rows", type=COUNT, help="to predict or probe (default: a million on a GPU, 8,000 on a CPU); peers get fewer"
+        "--rows",
+        type=argument_type(COUNT),
+        help="to predict or probe (default: a million on a GPU, 8,000 on a CPU); peers get fewer",
     )
     flag("--compile_peer", action="store_true", help="also try Trainer's torch_compile, which takes minutes to start")
     flag("--skip", metavar="REGEX", help="leave out the rows whose 'case | contender' matches this")
@@ -148,6 +155,8 @@ def trainer(work: Work, tuned: bool = False, **options: Any) -> tuple[float, flo
         return padding(features)
 
     class Clock(transformers.TrainerCallback):
+        """Notes when the timed steps begin and end."""
+
         def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
             if state.global_step in (work.warm_up, work.steps):
                 moments.append(now(work.gpu))
@@ -286,7 +295,7 @@ def measure_device() -> tuple[str, bool, bool, float]:
     """The device, whether it is a GPU, whether it has bf16, and its best matrix product's operations a second."""
     import torch
 
-    from polarkit.models.devices import has_bf16
+    from polarkit.models.neural.devices import has_bf16
 
     gpu = torch.cuda.is_available()
     device, size = torch.device("cuda" if gpu else "cpu"), 8192 if gpu else 1536
@@ -331,13 +340,13 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
         return process.submit(function, *arguments).result()
 
 
-@without_traceback
+@command
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
-    from polarkit.data.flags import Columns
     from polarkit.data.sources import read_posts
+    from polarkit.settings.config import ReadOptions
 
-    posts = np.random.default_rng(0).permutation(read_posts(args.data, None, Columns()).texts).tolist()
+    posts = np.random.default_rng(0).permutation(read_posts(args.data, None, ReadOptions()).texts).tolist()
     start = time.perf_counter()
     device, gpu, bf16, limit = apart(measure_device)
     print(f"{device}, {limit / 1e12:.3g} TFLOP/s. Imports and this measure took {time.perf_counter() - start:.0f} s.\n")

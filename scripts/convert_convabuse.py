@@ -15,8 +15,10 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from polarkit.errors import UserError, without_traceback
-from polarkit.folders import atomic_file
+from polarkit.commands import command
+from polarkit.errors import UserError
+from polarkit.settings.flags import new_parser
+from polarkit.storage.files import atomic_file
 
 VOTED = ("stereotype", "implicit")
 HEADER = [
@@ -27,7 +29,7 @@ Row = dict[str, str]
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     parser.add_argument("folder", type=Path, help="holds ConvAbuseEMNLPtrain.csv, ...valid.csv and ...test.csv")
     parser.add_argument("output_dir", type=Path, help="gets train.csv and test.csv")
     return parser.parse_args(argv)
@@ -73,7 +75,7 @@ def convert(rows: list[Row]) -> Iterator[list[object]]:
         yield ["convabuse", name, name, row["user"], *turns, 0, *labels(row)]
 
 
-@without_traceback
+@command
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     if taken := [path for name in ("train", "test") if (path := args.output_dir / f"{name}.csv").exists()]:

@@ -12,18 +12,19 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from polarkit.data.flags import names
-from polarkit.errors import UserError, without_traceback
-from polarkit.folders import read_json
-from polarkit.intervals import Interval, interval_of_mean
-from polarkit.reports.terminal import figure
+from polarkit.commands import command
+from polarkit.errors import UserError
+from polarkit.evaluation.intervals import Interval, figure, interval_of_mean
+from polarkit.settings.flags import argument_type, new_parser
+from polarkit.settings.values import names
+from polarkit.storage.files import read_json
 from polarkit.tasks import TASKS
 
 Estimate = tuple[float, Interval | None]
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     flag = parser.add_argument
     flag("folder", type=Path, help="the folder that holds the runs and ensembles")
     flag(
@@ -34,8 +35,12 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
         metavar=("LABEL PATTERN", "PUBLISHED"),
         help="folders that match fill one row, and those of one task give a mean and standard deviation",
     )
-    flag("--splits", type=names, default=("validation", "test"), help="default: validation,test")
-    flag("--languages", type=names, help="a column for each of these and for their mean, in place of the whole score")
+    flag("--splits", type=argument_type(names), default=("validation", "test"), help="default: validation,test")
+    flag(
+        "--languages",
+        type=argument_type(names),
+        help="a column for each of these and for their mean, in place of the whole score",
+    )
     flag("--published", default="Published", help="the heading of the last column")
     flag("--confusion", action="store_true", help="print confusion matrices of a binary or exclusive task instead")
     args = parser.parse_args(argv)
@@ -97,14 +102,14 @@ def summary(estimates: list[Estimate]) -> str:
 def confusion_rows(args: argparse.Namespace) -> list[list[str]]:
     import numpy as np
 
-    from polarkit.combining.members import load_member
-    from polarkit.metrics import class_shares, decisions_of
+    from polarkit.ensembling.members import load_member
+    from polarkit.evaluation.metrics import class_shares, decisions_of
 
     rows: list[list[str]] = []
     for label, pattern, *_ in args.row:
         for run in matching(args.folder, pattern):
             member = load_member(str(run))
-            if member.task is None or member.task.kind == "independent":
+            if member.task is None or member.task.label_type == "independent":
                 raise UserError(f"{run} has independent labels. Its report.html has a confusion matrix for each.")
             task = member.task
             rows = rows or [["", "split", "gold", *(f"predicted {name}" for name in task.classes)]]
@@ -116,7 +121,7 @@ def confusion_rows(args: argparse.Namespace) -> list[list[str]]:
     return rows
 
 
-@without_traceback
+@command
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     rows = confusion_rows(args) if args.confusion else score_rows(args)

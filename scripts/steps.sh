@@ -106,7 +106,7 @@ table() {
 
 # Prints the folder of the official POLAR data, which is downloaded once.
 official_polar() {
-    PYTHONPATH=$root "$PYTHON" -c 'from polarkit import errors
-from polarkit.data.download import polar_folder
-errors.without_traceback(lambda: print(polar_folder()))()'
+    PYTHONPATH=$root "$PYTHON" -c 'from polarkit.commands import command
+from polarkit.tasks import TASKS
+command(lambda: print(TASKS["polar"].rules.download()))()'
 }

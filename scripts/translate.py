@@ -15,15 +15,17 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from polarkit.arguments import COUNT
-from polarkit.data.flags import add_corpus_flags
+from polarkit.commands import command
 from polarkit.data.posts import Posts
-from polarkit.errors import UserError, without_traceback
+from polarkit.errors import UserError
+from polarkit.settings.config import DataOptions
+from polarkit.settings.flags import add_flags, argument_type, config_from, new_parser
+from polarkit.settings.values import COUNT
 from polarkit.tasks import Task
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = new_parser(__doc__)
     flag = parser.add_argument
     flag("--model", required=True, help="an encoder-decoder translation model: a Hub id or a folder")
     flag("--target_language", required=True, help="such as deu or de; the new rows count as this language")
@@ -31,10 +33,10 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     flag("--prefix", help="put before each text, such as '<2de> '; T5's own is found without this")
     flag("--source_code", help="for NLLB, M2M100 and mBART: the model's name for the source, such as eng_Latn")
     flag("--target_code", help="likewise for the target, such as hau_Latn")
-    flag("--max_length", type=COUNT, default=256, help="tokens; longer texts are left out, not cut")
-    flag("--num_beams", type=COUNT, default=1, help="more is slower and a little better")
-    flag("--per_device_eval_batch_size", type=COUNT, default=32, help="texts a batch")
-    add_corpus_flags(parser)
+    flag("--max_length", type=argument_type(COUNT), default=256, help="tokens; longer texts are left out, not cut")
+    flag("--num_beams", type=argument_type(COUNT), default=1, help="more is slower and a little better")
+    flag("--per_device_eval_batch_size", type=argument_type(COUNT), default=32, help="texts a batch")
+    add_flags(parser, DataOptions)
     return parser.parse_args(argv)
 
 
@@ -42,7 +44,7 @@ def load_translator(args: argparse.Namespace) -> tuple[Any, Any]:
     import torch
     from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
 
-    from polarkit.hub import hub_errors
+    from polarkit.storage.hub import hub_errors
 
     with hub_errors(args.model):
         if not AutoConfig.from_pretrained(args.model, trust_remote_code=False).is_encoder_decoder:
@@ -101,19 +103,18 @@ def translate(texts: list[str], tokenizer: Any, model: Any, args: argparse.Names
 def label_columns(posts: Posts, task: Task) -> dict[str, Any]:
     """The labels in the form that the task reads them, with votes as their mean."""
     # Under another language's name, a cell that is known to be wrong would pass for a sound one.
-    values = task.trusted(posts.column("soft"), posts.langs)
+    values = task.mask_unreliable(posts.column("soft"), posts.langs)
     if task.column:
         held = [[task.labels[label] for label in np.flatnonzero(row == 1)] for row in posts.gold]
         return {
-            task.column: [own[0] if task.kind == "exclusive" else json.dumps(own, ensure_ascii=False) for own in held]
+            task.column: [
+                own[0] if task.label_type == "exclusive" else json.dumps(own, ensure_ascii=False) for own in held
+            ]
         }
-    if task.metric == "icm":
-        stereotype = values[:, 0] + values[:, 1]
-        return {"stereotype": stereotype.clip(0, 1), "implicit": values[:, 0] / np.maximum(stereotype, 1e-9)}
-    return dict(zip(task.labels, values.T, strict=True))
+    return task.rules.label_cells(task, values)
 
 
-@without_traceback
+@command
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     import pyarrow as pa
@@ -122,7 +123,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     from polarkit.data.languages import normalise
     from polarkit.data.writer import table_writer
 
-    corpus, target = load_corpus(args), normalise(args.target_language)
+    corpus, target = load_corpus(config_from(args, DataOptions)), normalise(args.target_language)
     source, *others = sorted(set(corpus.train.langs))
     if others:
         raise UserError(f"The rows are in {1 + len(others)} languages. Choose one, as in --languages {source}.")

@@ -330,7 +330,7 @@ def hub(monkeypatch, tmp_path_factory):
     from huggingface_hub.utils import _http
 
     # Faults are retried as often as ever, without the waits in between.
-    monkeypatch.setattr("polarkit.hub.RETRY_WAITS", (0, 0, 0))
+    monkeypatch.setattr("polarkit.storage.hub.RETRY_WAITS", (0, 0, 0))
     monkeypatch.setitem(_http._http_backoff_base.__kwdefaults__, "base_wait_time", 0)
     monkeypatch.setitem(_http.http_backoff.__kwdefaults__, "base_wait_time", 0)
     server = ConnectedHub(monkeypatch, tmp_path_factory)

@@ -8,10 +8,11 @@ import numpy as np
 from scipy.special import expit, softmax
 
 import ensemble
-from polarkit.outputs import OutputFolder
-from polarkit.probabilities import Probabilities, read_probabilities, write_probabilities
-from polarkit.records import weights_hash
-from polarkit.runs import Run
+from polarkit.data.probabilities import Probabilities, read_probabilities, write_probabilities
+from polarkit.ensembling.selection import offered_methods
+from polarkit.models.runs import Run
+from polarkit.storage.output_folder import OutputFolder
+from polarkit.storage.records import weights_hash
 
 LANGUAGES = ("eng", "ita", "spa")
 
@@ -22,16 +23,16 @@ def world(task, rows=300, seed=0, splits=("validation", "test"), langs=LANGUAGES
     for name in splits:
         codes = rng.integers(len(langs), size=rows)
         logits = 2.5 * rng.normal(size=(rows, len(task.labels))) - 0.5 * codes[:, None]
-        if task.kind == "exclusive":
+        if task.label_type == "exclusive":
             chance = softmax(logits, axis=1)
             votes = rng.multinomial(3, chance) / 3
-            gold = task.decide(votes) if task.campaign else rng.multinomial(1, chance)
+            gold = task.decide(votes) if task.shared_task else rng.multinomial(1, chance)
         else:
             chance = expit(logits)
             votes = rng.binomial(3, chance) / 3
-            gold = votes > 0.5 if task.campaign == "detests" else rng.random(chance.shape) < chance
+            gold = votes > 0.5 if task.shared_task == "detests" else rng.random(chance.shape) < chance
         ids = np.array([f"{name}-{row}" for row in range(rows)], dtype=object)
-        soft = votes.astype(np.float32) if task.campaign == "detests" else None
+        soft = votes.astype(np.float32) if task.shared_task == "detests" else None
         made[name] = Probabilities(task.labels, ids, np.array(langs, object)[codes], chance, gold.astype("f4"), soft)
     return made
 
@@ -40,9 +41,9 @@ def opinions(task, truth, seed, noise=1.0, slope=1.0, bias=0.0):
     """A model's view of the truth, in a row order of its own."""
     rng, made = np.random.default_rng(seed), {}
     for name, split in truth.items():
-        logits = np.log(split.prob) - (0 if task.kind == "exclusive" else np.log1p(-split.prob))
+        logits = np.log(split.prob) - (0 if task.label_type == "exclusive" else np.log1p(-split.prob))
         logits = slope * (logits + noise * rng.normal(size=logits.shape)) + bias
-        prob = softmax(logits, axis=1) if task.kind == "exclusive" else expit(logits)
+        prob = softmax(logits, axis=1) if task.label_type == "exclusive" else expit(logits)
         made[name] = replace(split, prob=prob.astype(np.float32)).take(rng.permutation(len(split)))
     return made
 
@@ -82,3 +83,6 @@ def combine(out, *arguments):
 def by_id(split, ids):
     row_of = {row_id: row for row, row_id in enumerate(split.ids)}
     return split.take(np.array([row_of[row_id] for row_id in ids]))
+
+
+METHODS = [method.name for method in offered_methods()]

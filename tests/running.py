@@ -24,9 +24,6 @@ def flags(**options):
 
 
 def trained(output_dir, **options):
-    if "accelerate" in sys.modules:
-        # Accelerate keeps one precision and device for the life of a process.
-        sys.modules["accelerate"].state.AcceleratorState._reset_state(True)
     train.main(flags(output_dir=output_dir, **options))
     return Path(output_dir)
 

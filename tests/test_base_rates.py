@@ -13,7 +13,7 @@ from tiny import FILLER, tiny_backbone
 import ensemble
 from polarkit.tasks import custom_task
 from polarkit.training.base_rates import fit_shift, rare_sides, shifted
-from polarkit.training.learner import Learner
+from polarkit.training.trainer import NetworkTrainer
 
 WORDS = np.array(FILLER)
 
@@ -170,7 +170,7 @@ def test_a_decoder_takes_the_shift_without_a_bias(tmp_path, monkeypatch, family)
     }
     logits = []
     for shift in (0.0, 2.0):
-        monkeypatch.setattr(Learner, "_base_rate_shift", lambda _, shift=shift: [shift])
+        monkeypatch.setattr(NetworkTrainer, "_base_rate_shift", lambda _, shift=shift: [shift])
         logits.append(logit(stored(trained(tmp_path / str(shift), **job, learning_rate=2e-3, max_steps=60)).prob_rude))
     assert np.median(logits[1] - logits[0]) == pytest.approx(2, abs=0.3)
 

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from polarkit.reports.cards import MODEL_LINE, card_for_hub, plain, write_run_card
-from polarkit.runs import Run
+from polarkit.models.runs import Run
+from polarkit.reports.cards import MODEL_LINE, card_for_hub, write_run_card
+from polarkit.reports.rendering import escape_markdown
 from polarkit.tasks import TASKS, custom_task
 
 render = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render
@@ -63,7 +64,7 @@ def test_kinds_that_pipeline_cannot_load_get_a_polarkit_snippet(tmp_path, kind):
 @given(st.lists(st.sampled_from([*"\\`*_[]()<>!|~&#;:/ \na中", "<b>", "&amp;", "http://x.org"]), max_size=12))
 def test_users_text_is_shown_as_it_is(pieces):
     text = "".join(pieces)
-    cell = re.search("<td>(.*)</td>", render(f"| head |\n| --- |\n| {plain(text)} |"))[1]
+    cell = re.search("<td>(.*)</td>", render(f"| head |\n| --- |\n| {escape_markdown(text)} |"))[1]
     assert "<" not in cell
     assert html.unescape(cell) == " ".join(text.split())
 
@@ -75,3 +76,28 @@ def test_label_names_add_no_markup_and_no_code(tmp_path):
     assert card.data.license == "cc-by-nc-sa-4.0"
     assert "<img" not in page and "<a " not in page and page.count("<pre>") == 1
     assert card_for_hub(card.content, "alice/run").count("alice/run") == 1
+
+
+def test_the_hub_gets_the_scores_of_the_model_that_its_users_load(tmp_path):
+    for kind, wanted in (("transformer", 0.6), ("tfidf", 0.7)):
+        card = card_of(tmp_path, replace(RUN, kind=kind, folds=5), scores(0.7), scores(0.6))
+        (result,) = card.data.eval_results
+        assert (result.dataset_name, result.dataset_config, result.dataset_split) == (
+            "POLAR",
+            "polartype",
+            "validation",
+        )
+        assert (result.metric_name, result.metric_value) == ("Macro-F1", wanted)
+
+
+@pytest.mark.parametrize(
+    ("changes", "chose"),
+    [
+        ({}, True),
+        ({"flags": {"refit": True}}, True),
+        ({"flags": {"refit": True}, "folds": 5}, False),
+        ({"kind": "svm"}, False),
+    ],
+)
+def test_a_card_says_that_validation_chose_the_epoch_only_where_it_did(tmp_path, changes, chose):
+    assert ("chose the epoch" in card_of(tmp_path, replace(RUN, **changes)).text) == chose

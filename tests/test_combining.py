@@ -4,19 +4,19 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from members import opinions, world
+from members import METHODS, opinions, world
 from scipy.optimize import minimize, minimize_scalar
 from scipy.special import expit, log_softmax, logit, softmax
 from sklearn.metrics import f1_score, precision_score, recall_score
 
-from polarkit.combining.alignment import Aligned
-from polarkit.combining.calibration import calibrate, fit_calibration
-from polarkit.combining.logistic import apply_logistic, fit_logistic
-from polarkit.combining.rows import Languages, Rows
-from polarkit.combining.rules import Method, Settings, fit_rules, join_rules
-from polarkit.combining.selection import cross_fit, fitting_rows
-from polarkit.combining.thresholds import Floors
-from polarkit.records import METHODS
+from polarkit.ensembling.alignment import JoinedSplit
+from polarkit.ensembling.calibration import calibrate, fit_calibration
+from polarkit.ensembling.fit_data import FitData, Languages
+from polarkit.ensembling.fitted import Candidate, fit_candidates, join_subtasks
+from polarkit.ensembling.method import FitOptions
+from polarkit.ensembling.multilevel import apply_multilevel, fit_multilevel
+from polarkit.ensembling.selection import cross_fit, fitting_rows
+from polarkit.ensembling.thresholds import OperatingPoint
 from polarkit.tasks import TASKS, custom_task
 
 DETECT, PAIR, CLASSES = TASKS["polardetect"], custom_task(("a", "b")), custom_task(("x", "y", "z"), exclusive=True)
@@ -27,16 +27,16 @@ def rows_of(task, views, rows=600, seed=0, **options):
     truth = world(task, rows, seed, ("validation",), **options)
     seen = [opinions(task, truth, 100 * seed + n + 1, **view)["validation"] for n, view in enumerate(views)]
     seen = [split.take(np.argsort(split.ids)) for split in seen]
-    return fitting_rows(task, [Aligned(seen[0], np.stack([split.prob for split in seen]))])[0]
+    return fitting_rows(task, [JoinedSplit(seen[0], np.stack([split.prob for split in seen]))])[0]
 
 
 def fit(task, rows, method="soft", **settings):
-    return fit_rules(Settings(task, **settings), [Method(method)], rows)[0]
+    return fit_candidates(FitOptions(task, **settings), [Candidate(method)], rows)[0]
 
 
-def outputs(rule, rows):
-    prob = rule.combine(rows.prob, rows.languages)
-    return prob, rule.decide(prob, rows.languages)
+def outputs(fitted, rows):
+    prob = fitted.combine(rows.prob, rows.languages)
+    return prob, fitted.decide(prob, rows.languages)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -56,9 +56,9 @@ def test_newton_finds_the_optimum_that_a_general_solver_finds(seed):
         data = (np.logaddexp(0, logits(x)) - targets * logits(x)).sum()
         return data + penalty @ (x[:3] - prior) ** 2 + (own_penalty * x[3:].reshape(2, 2) ** 2).sum()
 
-    model = fit_logistic(features, targets, languages, prior, penalty, own_penalty)
+    model = fit_multilevel(features, targets, languages, prior, penalty, own_penalty)
     assert set(model["by_language"]) == {"eng", "spa"}
-    assert apply_logistic(model, features, languages) == pytest.approx(
+    assert apply_multilevel(model, features, languages) == pytest.approx(
         expit(logits(minimize(loss, [0] * 7).x)), abs=3e-3
     )
 
@@ -89,8 +89,8 @@ def test_exclusive_classes_get_the_best_temperature():
 def test_thresholds_have_the_best_expected_f1_even_where_gold_is_unknown(task):
     rows = rows_of(task, [{"bias": -1}])
     rows.gold[rows.languages.codes == 1] = np.nan
-    rule = fit(task, rows)
-    prob, pred = outputs(rule, rows)
+    fitted = fit(task, rows)
+    prob, pred = outputs(fitted, rows)
     for name, block in rows.languages.blocks():
         p = prob[block, 0].astype(float)
 
@@ -101,7 +101,7 @@ def test_thresholds_have_the_best_expected_f1_even_where_gold_is_unknown(task):
         best = max(expected(p >= cut) for cut in p)
         assert expected(pred[block, 0]) == pytest.approx(best)
         if task is PAIR:
-            assert rule.thresholds["a"]["by_language"][name] == pytest.approx(best / 2, abs=1e-6)
+            assert fitted.thresholds["a"]["by_language"][name] == pytest.approx(best / 2, abs=1e-6)
 
 
 def test_per_label_thresholds_have_the_best_mean_f1_over_languages():
@@ -136,13 +136,11 @@ def test_small_fits_never_invert_a_model_even_on_misleading_labels(size):
 @pytest.mark.parametrize("voters", [2, 3, 4])
 def test_hard_voting_follows_the_majority_and_gives_ties_to_the_surer_side(way, voters):
     rows = rows_of(PAIR, [{"bias": n - 1, "noise": 2} for n in range(voters)])
-    alone = [Method("member", tuple(weights)) for weights in np.eye(voters)]
-    rule, *members = fit_rules(Settings(PAIR, way), [Method("hard"), *alone], rows)
+    alone = [Candidate("member", tuple(weights)) for weights in np.eye(voters)]
+    fitted, *members = fit_candidates(FitOptions(PAIR, way), [Candidate("hard"), *alone], rows)
     # A member alone is calibrated once more than a voter, which could move a row that lies on its threshold.
-    members = [
-        replace(member, calibration={}, thresholds=rule.member_thresholds[n]) for n, member in enumerate(members)
-    ]
-    votes, pred = sum(outputs(member, rows)[1] for member in members), outputs(rule, rows)[1]
+    members = [replace(member, calibration={}, thresholds=fitted.fits["hard"][n]) for n, member in enumerate(members)]
+    votes, pred = sum(outputs(member, rows)[1] for member in members), outputs(fitted, rows)[1]
     tied = votes == voters / 2
     assert np.array_equal(pred[~tied], votes[~tied] > voters / 2)
     assert tied.any() == (voters % 2 == 0)
@@ -152,8 +150,8 @@ def test_hard_voting_follows_the_majority_and_gives_ties_to_the_surer_side(way, 
 
 @pytest.mark.parametrize("way", ["calibrated", "global"])
 def test_the_search_for_weights_prefers_the_better_member(way):
-    rule = fit(PAIR, rows_of(PAIR, [{"noise": 6}, {"noise": 0.2}], rows=2000), "weighted", thresholds=way)
-    assert rule.weights["custom"][1] > 0.7 and sum(rule.weights["custom"]) == pytest.approx(1)
+    fitted = fit(PAIR, rows_of(PAIR, [{"noise": 6}, {"noise": 0.2}], rows=2000), "weighted", thresholds=way)
+    assert fitted.weights["custom"][1] > 0.7 and sum(fitted.weights["custom"]) == pytest.approx(1)
 
 
 def test_the_stacker_learns_which_member_knows_which_language():
@@ -178,11 +176,11 @@ def competing_rows(seed, rows=3000):
     drawn[:, 1:6] = rng.multinomial(1, given[:, 1:6])
     gold = (drawn & (rng.random(parent.shape) < parent)).astype(np.float32)
     prob = np.stack([parent * given, expit(logit(parent * given) + rng.normal(size=given.shape))])
-    return Rows(Languages(["eng", "spa"], np.sort(rng.integers(2, size=rows))), prob, gold)
+    return FitData(Languages(["eng", "spa"], np.sort(rng.integers(2, size=rows))), prob, gold)
 
 
-def given_parent(rule):
-    return [label for label, stacker in rule.stackers.items() if stacker.get("given_parent")]
+def given_parent(fitted):
+    return [label for label, stacker in fitted.fits["stack"].items() if stacker.get("given_parent")]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -205,15 +203,15 @@ def test_a_label_is_stacked_apart_where_the_parent_is_no_guide():
 
 
 def test_rows_without_a_parent_probability_keep_their_other_labels():
-    rule, fresh = fit(POLAR, competing_rows(0, 600), "stack"), competing_rows(1, 50)
+    fitted, fresh = fit(POLAR, competing_rows(0, 600), "stack"), competing_rows(1, 50)
     fresh.prob[:, :, 0] = np.nan
-    assert np.isfinite(outputs(rule, fresh)[0][:, 1:]).all()
+    assert np.isfinite(outputs(fitted, fresh)[0][:, 1:]).all()
 
 
 def test_a_stacked_subtask_is_the_same_whichever_method_its_parent_chose():
     rows = competing_rows(0, 600)
     soft, stacked = fit(POLAR, rows), fit(POLAR, rows, "stack")
-    joined = outputs(join_rules(dict(zip(POLAR.parts, (soft, stacked, soft), strict=True))), rows)[0]
+    joined = outputs(join_subtasks(dict(zip(POLAR.subtasks, (soft, stacked, soft), strict=True))), rows)[0]
     wanted = outputs(soft, rows)[0]
     wanted[:, 1:6] = outputs(stacked, rows)[0][:, 1:6]
     assert (joined == wanted).all()
@@ -231,19 +229,23 @@ def test_probabilities_match_the_votes_and_decisions_match_the_majority():
 @pytest.mark.parametrize(("method", "way"), [("soft", "calibrated"), ("soft", "global"), ("hard", "calibrated")])
 def test_floors_hold_on_new_rows(method, way):
     rows, fresh = (rows_of(PAIR, [{"bias": 1}, {"slope": 2}, {}], 3000, seed) for seed in (0, 1))
-    for floors, measure in ((Floors(precision=0.93), precision_score), (Floors(recall=0.96), recall_score)):
+    for operating_point, measure in (
+        (OperatingPoint(precision=0.93), precision_score),
+        (OperatingPoint(recall=0.96), recall_score),
+    ):
         plain, moved = (
-            outputs(fit(PAIR, rows, method, thresholds=way, floors=f), fresh)[1] for f in (Floors(), floors)
+            outputs(fit(PAIR, rows, method, thresholds=way, operating_point=f), fresh)[1]
+            for f in (OperatingPoint(), operating_point)
         )
         reached = measure(fresh.gold, moved, average="macro")
-        assert reached == pytest.approx(floors.precision or floors.recall, abs=0.02)
+        assert reached == pytest.approx(operating_point.precision or operating_point.recall, abs=0.02)
         assert reached > measure(fresh.gold, plain, average="macro") + 0.02
 
 
 def test_no_cross_fitted_row_is_affected_by_its_own_label():
-    rows, methods = rows_of(PAIR, [{}, {}], rows=150), [Method(name) for name in METHODS]
-    before = cross_fit(Settings(PAIR), methods, rows)
+    rows, methods = rows_of(PAIR, [{}, {}], rows=150), [Candidate(name) for name in METHODS]
+    before = cross_fit(FitOptions(PAIR), methods, rows)
     rows.gold[7] = 1 - rows.gold[7]
-    after = cross_fit(Settings(PAIR), methods, rows)
+    after = cross_fit(FitOptions(PAIR), methods, rows)
     assert all(np.array_equal(old[:, 7], new[:, 7]) for old, new in zip(before, after, strict=True))
     assert (before[0] != after[0]).any(axis=(1, 2)).all()

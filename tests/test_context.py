@@ -6,7 +6,7 @@ import tokenizers
 import transformers
 
 from polarkit.data.posts import Posts
-from polarkit.models.tokens import Encoder
+from polarkit.models.neural.tokens import Encoder
 
 WORDS = [f"{first}{second}" for first in "abc" for second in "defghijklmnopqrstuvwxyz"]
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from conftest import ROOT
 
-from polarkit.data.flags import Columns
 from polarkit.data.sources import read_posts
+from polarkit.settings.config import ReadOptions
 from polarkit.tasks import TASKS
 from scripts import convert_convabuse
 
@@ -39,7 +39,7 @@ def test_votes_context_and_conversations_carry_over(tmp_path):
     write_split(tmp_path, "test", ("4.0", "9.0", "_", "_", "_", "third", "fine fine fine fine"))
     convert_convabuse.main([str(tmp_path), str(tmp_path / "out")])
 
-    posts = read_posts(str(tmp_path / "out/train.csv"), TASKS["implicitness"], Columns())
+    posts = read_posts(str(tmp_path / "out/train.csv"), TASKS["implicitness"], ReadOptions())
     posts = posts.take(~np.isnan(posts.gold[:, 0]))
     assert list(posts.texts) == ["first", "second"]
     assert list(zip(posts.before, posts.after, strict=True)) == [("Go on. hi", "Hello."), ("Why?", "Hello.")]

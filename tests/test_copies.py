@@ -10,7 +10,7 @@ from test_data_corpus import load, random_posts, write
 from polarkit.data import preparation
 from polarkit.data.check import describe
 from polarkit.data.copies import copy_groups
-from polarkit.data.frames import posts_from_texts
+from polarkit.data.in_memory import posts_from_texts
 from polarkit.data.posts import Posts
 from polarkit.data.splits import assign_folds
 

@@ -17,12 +17,14 @@ import pytest
 from hub_server import hub  # noqa: F401
 
 from polarkit.data.check import describe
-from polarkit.data.corpus import POLAR_CREDIT, load_corpus, read_unlabelled
-from polarkit.data.flags import Columns, add_corpus_flags
+from polarkit.data.corpus import load_corpus, read_unlabelled
 from polarkit.data.posts import Posts, concatenate
 from polarkit.data.sources import read_posts, stream_posts
 from polarkit.data.splits import assign_folds, stratify
 from polarkit.errors import UserError
+from polarkit.settings.config import DataOptions, ReadOptions
+from polarkit.settings.flags import add_flags, config_from
+from polarkit.shared_tasks.polar import CREDIT
 from polarkit.tasks import TASKS
 
 POLAR = TASKS["polar"]
@@ -32,8 +34,9 @@ NAN = np.nan
 
 def load(data, *flags):
     parser = argparse.ArgumentParser()
-    add_corpus_flags(parser)
-    return load_corpus(parser.parse_args([*(["--data", str(data)] if data else []), *map(str, flags)]))
+    add_flags(parser, DataOptions)
+    words = [*(["--data", str(data)] if data else []), *map(str, flags)]
+    return load_corpus(config_from(parser.parse_args(words), DataOptions))
 
 
 def write(path, *rows):
@@ -59,7 +62,7 @@ def polar(folder, splits=("train", "dev", "test"), task=POLAR, blank=()):
 
 
 def competition(folder, **options):
-    for part in POLAR.parts:
+    for part in POLAR.subtasks:
         polar(folder / f"subtask{part.number}", task=part, **options)
     return folder
 
@@ -69,7 +72,7 @@ def labelled(tmp_path, cells, *flags):
     rows = [[f"post {n}", cell] for n, cell in enumerate(cells * 3)]
     path = write(tmp_path / "posts.csv", ["text", "tag"], *rows)
     task = load(path, "--labels", "tag", *flags).task
-    return task, read_posts(str(path), task, Columns()).gold[: len(cells)]
+    return task, read_posts(str(path), task, ReadOptions()).gold[: len(cells)]
 
 
 @pytest.mark.parametrize("task", POLAR_TASKS)
@@ -80,7 +83,7 @@ def test_both_polar_layouts_give_the_same_corpus(tmp_path, task):
     assert (len(corpus.train), len(corpus.validation)) == (120 if task == "polarmanifest" else 180, 60)
     italian = corpus.test.gold[corpus.test.langs == "ita"]
     assert np.isnan(italian).all(axis=0).tolist() == [label in POLAR.labels[6:] for label in corpus.task.labels]
-    streamed = concatenate([posts for posts, _ in stream_posts(str(official), corpus.task, Columns())])
+    streamed = concatenate([posts for posts, _ in stream_posts(str(official), corpus.task, ReadOptions())])
     np.testing.assert_array_equal(streamed.gold, corpus.test.gold[np.isin(corpus.test.ids, streamed.ids)])
 
 
@@ -147,7 +150,7 @@ def test_a_hub_dataset_with_class_labels(tmp_path, hub):  # noqa: F811
         files[f"data/{split}-00000-of-00001.parquet"] = (tmp_path / "shard").read_bytes()
     hub.add("someone/reviews", files, kind="dataset")
     corpus = load("someone/reviews", "--labels", "label")
-    assert (corpus.task.kind, corpus.task.labels) == ("exclusive", ("neg", "pos"))
+    assert (corpus.task.label_type, corpus.task.labels) == ("exclusive", ("neg", "pos"))
     assert corpus.train.gold[:, 1].tolist() == [int(text.split()[1]) % 2 for text in corpus.train.texts]
     assert len(corpus.test) == 2 and np.isnan(corpus.test.gold).all()
 
@@ -171,7 +174,7 @@ def test_a_dataset_card_names_the_splits_and_configurations(tmp_path):
 
     assert sizes("--dataset_config_name", "main") == (4, 5, 6)
     assert sum(sizes("--dataset_config_name", "whole")) == 7
-    assert len(read_posts(str(tmp_path / "set"), None, Columns(dataset_config_name="main"))) == 6
+    assert len(read_posts(str(tmp_path / "set"), None, ReadOptions(dataset_config_name="main"))) == 6
     for name, message in {"": "configurations main, whole", "stray": "no table", "odd": "can't be read"}.items():
         with pytest.raises(UserError, match=message):
             sizes("--dataset_config_name", name)
@@ -223,7 +226,7 @@ def test_split_names_in_files_and_in_a_column(tmp_path, caplog):
 )
 def test_one_label_column(tmp_path, cells, flags, kind, labels, gold):
     task, found = labelled(tmp_path, cells, *flags)
-    assert (task.kind, task.labels) == (kind, labels)
+    assert (task.label_type, task.labels) == (kind, labels)
     np.testing.assert_array_equal(found, gold)
 
 
@@ -254,7 +257,7 @@ def test_blanks_can_be_declared_negative(tmp_path):
 def test_annotators_columns_become_soft_labels(tmp_path):
     header = ["text", "Annotator1_rude", "Annotator2_rude", "Annotator1_rude_word"]
     path = write(tmp_path / "a.csv", header, ["a", 1, "", 0], ["b", "1, 0", 0, 1], ["c", 0, 0, 1], ["d", 1, 1, 0])
-    posts = read_posts(str(path), load(path, "--labels", "rude").task, Columns())
+    posts = read_posts(str(path), load(path, "--labels", "rude").task, ReadOptions())
     assert posts.soft[:, 0].tolist() == [1, 0.25, 0, 1] and posts.gold[:, 0].tolist() == [1, 0, 0, 1]
     with pytest.raises(UserError, match=r"no column 'rudeness'.*under the names: rude, rude_word"):
         load(path, "--labels", "rudeness")
@@ -277,7 +280,7 @@ def test_detests_layout(tmp_path):
     write(tmp_path / "test.csv", header[:8], *(row[:8] for row in rows[:4]))
     write(tmp_path / "level4.csv", ["id", "text"], ["news", "An article."])
     task = TASKS["implicitness"]
-    posts = concatenate([p for p, _ in stream_posts(str(path), task, Columns(), context=True, rows_per_chunk=1)])
+    posts = concatenate([p for p, _ in stream_posts(str(path), task, ReadOptions(), context=True, rows_per_chunk=1)])
     assert posts.before[:4].tolist() == ["", "A0.", "A0. B0.", ""]
     assert posts.after[:4].tolist() == ["", "", "A0. B0.", "A0. B0."]
     assert posts.gold[:3].tolist() == [[0, 0, 1], [1, 0, 0], [0, 1, 0]]
@@ -373,22 +376,22 @@ def test_the_data_check_counts_and_shows_no_text(tmp_path):
 def test_real_polar(shared_data):
     corpus = load(shared_data / "polar", "--task", "polarmanifest", "--max_eval_samples", 22)
     assert len(corpus.train) == 73_681 - 11_962 and len(set(corpus.validation.langs)) == 22
-    assert corpus.credit == POLAR_CREDIT
+    assert corpus.credit == CREDIT
 
 
 def test_a_folder_that_is_opened_twice_is_remarked_on_once(tmp_path, caplog):
     for split in ("train", "test"):
         (tmp_path / f"{split}.csv").write_text(f"text\n{split}\n")
-    assert [read_posts(str(tmp_path), None, Columns()).texts[0] for _ in range(2)] == ["test"] * 2
+    assert [read_posts(str(tmp_path), None, ReadOptions()).texts[0] for _ in range(2)] == ["test"] * 2
     assert caplog.text.count("Reading test") == 1
 
 
 def test_unlabelled_texts_keep_their_context_and_may_lie_in_the_competitions_layout(tmp_path):
     sample = Path(__file__).parent.parent / "examples" / "detests-sample"
     corpus = load(polar(tmp_path / "public"), "--task", "polardetect")
-    wanted = read_posts(str(sample / "test.csv"), None, Columns())
+    wanted = read_posts(str(sample / "test.csv"), None, ReadOptions())
     assert wanted.before.any()
-    found = read_unlabelled(str(sample / "test.csv"), corpus, Columns())
+    found = read_unlabelled(str(sample / "test.csv"), corpus, ReadOptions())
     assert found.column("before").tolist() == wanted.before.tolist()
-    found = read_unlabelled(str(competition(tmp_path / "official")), corpus, Columns())
+    found = read_unlabelled(str(competition(tmp_path / "official")), corpus, ReadOptions())
     assert found.texts.tolist() == corpus.test.texts.tolist()

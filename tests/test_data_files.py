@@ -14,13 +14,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from polarkit.data.flags import Columns
-from polarkit.data.frames import posts_from_texts, with_languages
 from polarkit.data.ids import Occurrences
+from polarkit.data.in_memory import posts_from_texts, with_languages
 from polarkit.data.languages import normalise
 from polarkit.data.sources import read_posts, stream_posts
 from polarkit.data.writer import table_writer
 from polarkit.errors import UserError
+from polarkit.settings.config import ReadOptions
 from polarkit.tasks import custom_task
 
 TASK = custom_task(("toxic",))
@@ -46,7 +46,7 @@ def save(folder, content, name="posts.csv"):
 
 
 def streamed(source, columns=None, **options):
-    return [posts for posts, _ in stream_posts(source, TASK, columns or Columns(), **options)]
+    return [posts for posts, _ in stream_posts(source, TASK, columns or ReadOptions(), **options)]
 
 
 def assert_clean(posts):
@@ -78,12 +78,12 @@ VARIANTS = {
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_saved_variants_give_the_clean_result(tmp_path, name):
-    assert_clean(read_posts(save(tmp_path, VARIANTS[name], name), TASK, Columns()))
+    assert_clean(read_posts(save(tmp_path, VARIANTS[name], name), TASK, ReadOptions()))
 
 
 def test_parquet(tmp_path):
     pq.write_table(pa.Table.from_pylist(RECORDS), tmp_path / "posts.parquet")
-    assert_clean(read_posts(str(tmp_path / "posts.parquet"), TASK, Columns()))
+    assert_clean(read_posts(str(tmp_path / "posts.parquet"), TASK, ReadOptions()))
 
 
 def test_workbook(tmp_path):
@@ -95,23 +95,23 @@ def test_workbook(tmp_path):
     sheet["A5"], sheet["C6"] = 7, 123
     path = str(tmp_path / "posts.xlsx")
     book.save(path)
-    assert_clean(read_posts(path, TASK, Columns()))
+    assert_clean(read_posts(path, TASK, ReadOptions()))
 
     book.copy_worksheet(sheet)["A6"] = 1234567890123456789
     book.save(path)
     with pytest.raises(UserError, match=r"Posts, Posts Copy. Pass --sheet"):
-        read_posts(path, TASK, Columns())
+        read_posts(path, TASK, ReadOptions())
     with pytest.raises(UserError, match=r"row 6, column 'id'.*lost digits"):
-        read_posts(path, TASK, Columns(sheet="Posts Copy"))
+        read_posts(path, TASK, ReadOptions(sheet="Posts Copy"))
 
 
 def test_a_code_page_is_asked_for(tmp_path):
     path = save(tmp_path, delimited().encode("cp1252"))
     with pytest.raises(UserError, match=r"line 5 .*--encoding"):
-        read_posts(path, TASK, Columns())
-    assert_clean(read_posts(path, TASK, Columns(encoding="windows-1252")))
+        read_posts(path, TASK, ReadOptions())
+    assert_clean(read_posts(path, TASK, ReadOptions(encoding="windows-1252")))
     with pytest.raises(UserError, match="--encoding klingon is not known"):
-        read_posts(path, TASK, Columns(encoding="klingon"))
+        read_posts(path, TASK, ReadOptions(encoding="klingon"))
 
 
 REFUSED = [
@@ -143,18 +143,18 @@ REFUSED = [
 @pytest.mark.parametrize(("name", "content", "message"), REFUSED, ids=[case[2] for case in REFUSED])
 def test_refusals_name_the_file_and_the_cause(tmp_path, name, content, message):
     with pytest.raises(UserError, match=f"{name}.*{message}"):
-        read_posts(save(tmp_path, content, name), TASK, Columns())
+        read_posts(save(tmp_path, content, name), TASK, ReadOptions())
 
 
 def test_literal_quotes_and_single_columns(tmp_path):
     path = save(tmp_path, 'id\ttext\n1\t"Go" he said\n', "a.tsv")
-    assert read_posts(path, TASK, Columns(literal_quotes=True)).texts.tolist() == ['"Go" he said']
+    assert read_posts(path, TASK, ReadOptions(literal_quotes=True)).texts.tolist() == ['"Go" he said']
     path = save(tmp_path, 'text\nyes, really\ntext\n"a\nb"\n')
-    assert read_posts(path, TASK, Columns()).texts.tolist() == ["yes, really", "text", "a\nb"]
+    assert read_posts(path, TASK, ReadOptions()).texts.tolist() == ["yes, really", "text", "a\nb"]
 
 
 def test_a_column_found_by_another_name_is_announced(tmp_path, caplog):
-    posts = read_posts(save(tmp_path, "tweet_id,Tweet,user_id\n5,hello,9\n"), TASK, Columns())
+    posts = read_posts(save(tmp_path, "tweet_id,Tweet,user_id\n5,hello,9\n"), TASK, ReadOptions())
     assert (posts.ids[0], posts.texts[0], posts.langs[0]) == ("5", "hello", "und")
     assert "'Tweet'" in caplog.text and "'tweet_id'" in caplog.text
 
@@ -164,8 +164,8 @@ def test_language_codes_and_file_names(tmp_path):
     assert " ".join(map(normalise, spelt)) == "eng eng eng eng arb zho fas swa ori nep pan mya khm deu fra und"
     for name in ("fr.csv", "my.csv", "new.csv", "pred_spa.csv"):
         save(tmp_path, "text\na\n", name)
-    assert read_posts(str(tmp_path), TASK, Columns()).langs.tolist() == ["fra", "mya", "und", "spa"]
-    assert read_posts(str(tmp_path / "my.csv"), TASK, Columns()).langs.tolist() == ["und"]
+    assert read_posts(str(tmp_path), TASK, ReadOptions()).langs.tolist() == ["fra", "mya", "und", "spa"]
+    assert read_posts(str(tmp_path / "my.csv"), TASK, ReadOptions()).langs.tolist() == ["und"]
     assert with_languages(posts_from_texts(["a", None]), "DE", "").langs.tolist() == ["deu", "deu"]
 
 
@@ -208,7 +208,7 @@ def test_random_texts_survive_any_dialect_and_chunk_size(tmp_path, seed):
     texts = ["".join(rng.choices(pieces, k=rng.randrange(4))) for _ in range(60)]
     content = delimited([["Text", "n"], *([t, n] for n, t in enumerate(texts))], delimiter=rng.choice(",;\t|"))
     path = save(tmp_path, content.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"])))
-    chunks = list(stream_posts(path, TASK, Columns(), ["n"], rows_per_chunk=rng.randint(1, 20)))
+    chunks = list(stream_posts(path, TASK, ReadOptions(), ["n"], rows_per_chunk=rng.randint(1, 20)))
     assert [text for posts, _ in chunks for text in posts.texts] == texts
     assert [int(n) for _, kept in chunks for n in kept["n"].to_pylist()] == list(range(60))
     ids = [name for posts, _ in chunks for name in posts.ids]
@@ -228,7 +228,7 @@ def test_streaming_holds_no_rows(tmp_path):
     def peak(rows):
         path = save(tmp_path, "text\n" + "".join(f"{n} {'x' * 500}\n" for n in range(rows)))
         tracemalloc.start()
-        assert sum(len(posts) for posts, _ in stream_posts(path, TASK, Columns(), rows_per_chunk=500)) == rows
+        assert sum(len(posts) for posts, _ in stream_posts(path, TASK, ReadOptions(), rows_per_chunk=500)) == rows
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return most
@@ -247,7 +247,7 @@ def test_written_tables_join_back(tmp_path, extension):
     with table_writer(path) as write:
         write(table[:3])
         write(table[3:])
-    posts = read_posts(str(path), TASK, Columns(text_column="body", id_column="key"), need_text=False)
+    posts = read_posts(str(path), TASK, ReadOptions(text_column="body", id_column="key"), need_text=False)
     assert posts.ids.tolist() == ids and (posts.gold == 1).all()
 
 
@@ -263,7 +263,7 @@ def test_kept_columns_keep_their_types(tmp_path):
     records = [{"text": "a", "likes": 3, "tags": ["x"]}, {"text": "b", "likes": None, "tags": []}]
     path = save(tmp_path, "\n".join(map(json.dumps, records)), "in.jsonl")
     with table_writer(tmp_path / "out.jsonl") as write:
-        for _, kept in stream_posts(path, TASK, Columns(), list(records[0])):
+        for _, kept in stream_posts(path, TASK, ReadOptions(), list(records[0])):
             write(kept)
     assert list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())) == records
 

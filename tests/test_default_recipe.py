@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from tiny import polar_folder, tiny_backbone
 from transformers import AutoTokenizer
 
-from polarkit.training.learner import Learner
+from polarkit.training.trainer import NetworkTrainer
 
 
 @pytest.fixture(scope="module")
@@ -48,13 +48,13 @@ def rate_multiple(name):
 
 @pytest.mark.parametrize("loss", [None, "focal"])
 def test_the_default_recipe_takes_the_steps_of_a_loop_in_plain_torch(job, tmp_path, monkeypatch, loss):
-    seen, start = {}, Learner.__init__
+    seen, start = {}, NetworkTrainer.__init__
 
-    def remember(learner, *arguments):
-        start(learner, *arguments)
-        seen.update(model=copy.deepcopy(learner.model), schedule=learner.feed.plan, posts=learner.job.train)
+    def remember(trainer, *arguments):
+        start(trainer, *arguments)
+        seen.update(model=copy.deepcopy(trainer.model), schedule=trainer.source.schedule, posts=trainer.fold.train)
 
-    monkeypatch.setattr(Learner, "__init__", remember)
+    monkeypatch.setattr(NetworkTrainer, "__init__", remember)
     run = trained(tmp_path, **job, loss=loss, max_steps=20, no_fast_path=True)
 
     model, posts, schedule = seen["model"].train(), seen["posts"], seen["schedule"]

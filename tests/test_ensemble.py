@@ -1,6 +1,5 @@
 """ensemble.py from members on disk to a saved ensemble, and back."""
 
-import argparse
 import shutil
 import subprocess
 import sys
@@ -11,18 +10,20 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from conftest import ROOT
-from members import by_id, combine, only, opinions, three_runs, world, write_run
+from members import METHODS, by_id, combine, only, opinions, three_runs, world, write_run
 from sklearn.metrics import f1_score
 
-from polarkit.combining.ensembles import Ensemble
-from polarkit.combining.members import load_member
+from polarkit.data.probabilities import read_probabilities, write_probabilities
+from polarkit.ensembling.ensembles import Ensemble
+from polarkit.ensembling.members import load_member
 from polarkit.errors import UserError
-from polarkit.folders import read_json, write_json
-from polarkit.hub import Source, model_source
-from polarkit.probabilities import read_probabilities, write_probabilities
-from polarkit.publishing import push
-from polarkit.records import METHODS, weights_hash
+from polarkit.registry import ENSEMBLE_METHODS
+from polarkit.settings.config import OutputOptions
+from polarkit.storage.files import read_json, write_json
+from polarkit.storage.hub import Source, model_source
+from polarkit.storage.records import weights_hash
 from polarkit.tasks import TASKS, custom_task
+from polarkit.upload import push
 
 PAIR, DETECT, POLAR = custom_task(("toxic", "spam")), TASKS["polardetect"], TASKS["polar"]
 FITTED = ("methods", "weights", "calibration", "thresholds", "member_thresholds", "stackers", "notes")
@@ -52,7 +53,7 @@ def edit(run, split, change):
 
 
 @pytest.mark.parametrize("method", ["auto", *METHODS])
-@pytest.mark.parametrize("task", [PAIR, TASKS["stereotype"], TASKS["implicitness"]], ids=lambda task: task.kind)
+@pytest.mark.parametrize("task", [PAIR, TASKS["stereotype"], TASKS["implicitness"]], ids=lambda task: task.label_type)
 def test_a_moved_ensemble_repeats_its_test_rows_and_serves_unknown_languages(tmp_path, task, method):
     truth = world(task, rows=210)
     _, _, splits = combine(tmp_path / "old/out", *three_runs(tmp_path / "old", task, truth), "--method", method)
@@ -61,7 +62,7 @@ def test_a_moved_ensemble_repeats_its_test_rows_and_serves_unknown_languages(tmp
     assert abs(test.prob - by_id(truth["test"], test.ids).prob).mean() < 0.12
     unknown, unseen = (applied(source, test.ids, np.full(len(test), lang, object)) for lang in ("und", "fra"))
     assert np.array_equal(unknown, unseen) and (unknown[1] == test.pred).mean() > 0.85
-    if task.kind == "exclusive":
+    if task.label_type == "exclusive":
         assert np.allclose(test.prob.sum(axis=1), 1) and (test.pred.sum(axis=1) == 1).all()
 
 
@@ -105,7 +106,7 @@ def test_auto_leaves_soft_voting_for_a_clear_gain(tmp_path):
 
 
 def test_an_ensemble_in_which_one_member_won_loads_no_other(tmp_path, monkeypatch):
-    monkeypatch.setattr("polarkit.combining.selection.METHODS", ("soft",))
+    monkeypatch.setattr("polarkit.ensembling.selection.offered_methods", lambda: [ENSEMBLE_METHODS["soft"]])
     truth = world(DETECT, rows=400)
     runs = [write_run(tmp_path / f"m{n}", DETECT, opinions(DETECT, truth, n, noise)) for n, noise in enumerate((9, 0))]
     record, _, splits = combine(tmp_path / "out", *runs, "--thresholds", "global")
@@ -118,14 +119,14 @@ def test_an_ensemble_in_which_one_member_won_loads_no_other(tmp_path, monkeypatc
 @pytest.mark.parametrize("method", ["soft", "weighted", "hard", "stack"])
 def test_members_may_cover_different_labels_and_languages(tmp_path, method):
     truth = world(POLAR, rows=150)
-    runs = [write_run(tmp_path / p.name, p, only(opinions(POLAR, truth, 1), p.labels[::-1])) for p in POLAR.parts]
+    runs = [write_run(tmp_path / p.name, p, only(opinions(POLAR, truth, 1), p.labels[::-1])) for p in POLAR.subtasks]
     joint = opinions(POLAR, truth, 2)
     for split in joint.values():
         split.prob[split.langs == "spa", 6:] = np.nan
     runs.append(write_run(tmp_path / "joint", POLAR, joint))
     record, metrics, splits = combine(tmp_path / "out", *runs, "--method", method)
     test = splits["test"]
-    assert record["task"] == "polar" and list(metrics["test"]) == [part.name for part in POLAR.parts]
+    assert record["task"] == "polar" and list(metrics["test"]) == [part.name for part in POLAR.subtasks]
     assert abs(test.prob - by_id(truth["test"], test.ids).prob).mean(axis=0).max() < 0.17
     assert_repeats(Source(tmp_path / "out"), test)
 
@@ -287,14 +288,14 @@ def test_only_the_unlisted_page_of_errors_holds_text(tmp_path, runs):
 def test_hub_members_are_pinned_and_the_pushed_ensemble_works_elsewhere(tmp_path, runs, hub):
     def push_run(run, name):
         flags = {"push_to_hub": True, "hub_model_id": name, "hub_public": False, "hub_overwrite": True}
-        push(argparse.Namespace(**flags), run)
+        push(OutputOptions(**flags), run)
 
     push_run(runs[0], "alice/a")
     push_run(runs[1], "alice/b")
     command = ["alice/a", "alice/b", "--method", "stack-forest"]
     publish = ["--push_to_hub", "--hub_model_id", "alice/both"]
     record, _, splits = combine(tmp_path / "out", *command)
-    with pytest.raises(SystemExit, match="other members or settings"):
+    with pytest.raises(SystemExit, match="holds a finished ensemble, and since then --members was"):
         combine(tmp_path / "out", "alice/a", *publish)
     assert combine(tmp_path / "out", *command, *publish)[0] == record
     hub.empty_cache()

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 from members import combine
 
-from polarkit.combining.alignment import align
-from polarkit.combining.members import load_member
-from polarkit.combining.rows import Languages
-from polarkit.combining.rules import Method, Settings, fit_rules
-from polarkit.combining.selection import fitting_rows
-from polarkit.metrics import headline, score_split
+from polarkit.ensembling.alignment import align
+from polarkit.ensembling.fit_data import Languages
+from polarkit.ensembling.fitted import Candidate, fit_candidates
+from polarkit.ensembling.members import load_member
+from polarkit.ensembling.method import FitOptions
+from polarkit.ensembling.selection import fitting_rows
+from polarkit.evaluation.metrics import headline, score_split
 from polarkit.tasks import TASKS
 
 SOUND = ("xlmr-paper", "xlmr-separate", "xlmr-joint", "xlmr-conditional", "xlmr-folds", "tfidf", "mdeberta")
@@ -50,9 +51,9 @@ def test_small_fits_are_on_average_no_worse_than_one_half(shared_data, size):
         rows = fitting_rows(task, [aligned["validation"]])[0]
         for lang, block in rows.languages.blocks():
             few = rows.take(block.start + rng.permutation(block.stop - block.start)[:size])
-            rule = fit_rules(Settings(task), [Method("soft")], few)[0]
+            fitted = fit_candidates(FitOptions(task), [Candidate("soft")], few)[0]
             test = aligned["test"].split.take(aligned["test"].split.langs == lang)
             languages = Languages.of(test.langs)
-            fitted = replace(test, pred=rule.decide(rule.combine(test.prob[None], languages), languages))
+            fitted = replace(test, pred=fitted.decide(fitted.combine(test.prob[None], languages), languages))
             gains.append(headline(score_split(task, fitted)) - headline(score_split(task, test)))
     assert np.mean(gains) >= 0

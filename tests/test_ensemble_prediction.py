@@ -5,12 +5,11 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from members import by_id, combine
+from members import METHODS, by_id, combine
 from tiny import polar_folder
 
 import predict
 import train
-from polarkit.records import METHODS
 from polarkit.tasks import TASKS
 
 POLAR = TASKS["polar"]

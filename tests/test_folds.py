@@ -9,11 +9,11 @@ from running import predicted, probabilities, read, stored, texts_of, trained
 from tiny import polar_folder, tiny_backbone
 
 import ensemble
-from polarkit.models import probe, tfidf
-from polarkit.models.transformer import load_model
+from polarkit.models.kinds import probe, tfidf
+from polarkit.models.neural.backend import load_model
 from polarkit.tasks import TASKS
-from polarkit.training.learner import Learner
-from polarkit.training.teacher import Teacher
+from polarkit.training.distillation import Teacher
+from polarkit.training.trainer import NetworkTrainer
 
 
 @pytest.fixture(scope="module")
@@ -49,11 +49,13 @@ def test_no_stored_probability_comes_from_a_model_that_saw_its_row(job, tmp_path
     def confess(texts):
         return np.repeat(np.isin(texts, seen[-1])[:, None], 12, axis=1).astype(np.float32)
 
-    fit, start = tfidf.fit, Learner.__init__
+    fit, start = tfidf.fit, NetworkTrainer.__init__
     monkeypatch.setattr(tfidf, "fit", lambda posts, *rest: (seen.append(posts.texts), fit(posts, *rest))[1])
-    monkeypatch.setattr(tfidf.Model, "score", lambda _, texts, langs: confess(np.array(texts, object)))
-    monkeypatch.setattr(Learner, "__init__", lambda *given: (seen.append(given[2].train.texts), start(*given))[1])
-    monkeypatch.setattr(Learner, "_score", lambda _, posts: confess(posts.texts))
+    monkeypatch.setattr(tfidf.TfidfModel, "score", lambda _, texts, langs: confess(np.array(texts, object)))
+    monkeypatch.setattr(
+        NetworkTrainer, "__init__", lambda *given: (seen.append(given[2].train.texts), start(*given))[1]
+    )
+    monkeypatch.setattr(NetworkTrainer, "_score", lambda _, posts: confess(posts.texts))
     run = trained(tmp_path / "run", **job | ({"model": "tfidf"} if model == "tfidf" else {}), **options, max_steps=2)
 
     sizes = {"validation": 82, "test": 60} | ({"train": 320} if "folds" in options else {})
@@ -69,7 +71,7 @@ def test_a_probe_scores_no_row_that_it_saw_though_all_folds_share_its_features(j
         return np.repeat((features[:, None] == seen[-1]).all(axis=2).any(axis=1)[:, None], 12, axis=1).astype("f4")
 
     monkeypatch.setattr(probe, "fit", lambda features, *rest: (seen.append(features), fit(features, *rest))[1])
-    monkeypatch.setattr(probe.Model, "score", confess)
+    monkeypatch.setattr(probe.ProbeHead, "score", confess)
     monkeypatch.setattr("polarkit.training.base_rates.FEW_EXAMPLES", 0)
     run = trained(tmp_path / "run", **job | {"model": "probe"}, backbone=job["model"], folds=3, refit=True)
     assert not any(probabilities(stored(run, split)).any() for split in ("train", "validation", "test"))
@@ -99,11 +101,11 @@ def test_a_student_learns_from_the_teacher_alone(job, teacher, contrary_teacher,
 
 
 def test_the_teachers_threshold_becomes_the_students_half(job, teacher):
-    from polarkit.data.flags import Columns
     from polarkit.data.sources import read_posts
+    from polarkit.settings.config import ReadOptions
 
     taught = Teacher(str(teacher / "ensemble"), TASKS["polar"])
-    posts = read_posts(str(job["data"] / "train"), TASKS["polar"], Columns())
+    posts = read_posts(str(job["data"] / "train"), TASKS["polar"], ReadOptions())
     targets, weights, _ = taught.teach(posts, posts.gold, 1.0)
     table = stored(teacher / "ensemble", "train").set_index("id").loc[posts.ids]
     np.testing.assert_allclose(targets, probabilities(table), atol=1e-6)

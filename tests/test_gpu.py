@@ -7,8 +7,9 @@ from running import losses, predicted, probabilities, read, stored, trained, wei
 from tiny import polar_folder, tiny_backbone
 
 from polarkit.errors import UserError
-from polarkit.models import attention
-from polarkit.models.batches import Batcher
+from polarkit.models.fast import clipping, cuda_graphs
+from polarkit.models.neural import attention
+from polarkit.models.neural.batches import Batcher
 from polarkit.training.monitor import Monitor
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -18,7 +19,7 @@ CUDA = torch.device("cuda")
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpu")
-    model = tiny_backbone(folder / "model", dropout=0.0, word_head=True, hidden_size=128)
+    model = tiny_backbone(folder / "model", dropout=0.0, mlm_head=True, hidden_size=128)
     options = {"task": "polar", "data": polar_folder(folder / "data"), "model": model, "learning_rate": 3e-4}
     return {**options, "max_steps": 40, "logging_steps": 1, "tokens_per_step": 256}
 
@@ -33,7 +34,7 @@ def test_the_kernel_matches_attention_in_fp32(width, dtype, limit):
 
 
 def test_the_kernels_dropout_is_fair_and_repeats_in_the_backward_pass():
-    from polarkit.models.kernel import attend
+    from polarkit.models.fast.attention_kernel import attend
 
     bounds = torch.tensor([[0] * 40 + [40] * 24, [40] * 40 + [64] * 24], dtype=torch.int32, device=CUDA)
     together = bounds[0, :, None] == bounds[0]
@@ -72,18 +73,22 @@ def test_the_fast_path_follows_the_plain_loss_curve(job, tmp_path, capsys, optio
     np.testing.assert_allclose(losses(fast), losses(plain), rtol=0.02)
 
 
+def test_the_fused_optimizer_steps_pass_their_checks():
+    assert clipping.works(CUDA) and cuda_graphs.adamw_error(CUDA) < 0.02
+
+
 def test_a_run_continues_from_a_checkpoint_taken_between_replays(job, tmp_path, monkeypatch):
     job = job | {"model": tiny_backbone(tmp_path / "model", hidden_size=128), "save_steps": 10}
     whole = trained(tmp_path / "whole", **job)
-    check = Monitor.check
+    record = Monitor.record
 
-    def fail_late(monitor):
-        if monitor.history.step == 25:
+    def fail_late(monitor, step, *rest):
+        if step == 25:
             raise UserError("pre-empted")
-        check(monitor)
+        return record(monitor, step, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="pre-empted"):
-        patch.setattr(Monitor, "check", fail_late)
+        patch.setattr(Monitor, "record", fail_late)
         trained(tmp_path / "cut", **job)
     assert weight_gap(whole, trained(tmp_path / "cut", **job)) < 1e-4
 
@@ -98,7 +103,7 @@ def test_prediction_repeats_the_stored_probabilities_and_is_near_fp32(job, tmp_p
 
 
 def test_shadowed_matrices_take_the_stock_optimizers_steps():
-    from polarkit.training.shadows import shadowed
+    from polarkit.models.fast.bf16_adamw import shadowed
 
     layer, twin = torch.nn.Linear(70, 50, bias=False, device=CUDA), torch.nn.Linear(70, 50, bias=False, device=CUDA)
     twin.load_state_dict(layer.state_dict())

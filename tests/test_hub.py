@@ -8,14 +8,17 @@ import shutil
 import numpy as np
 import pytest
 
-from polarkit import publishing
+from polarkit import upload
+from polarkit.data.probabilities import Probabilities, write_probabilities
+from polarkit.data.sources import read_posts
 from polarkit.errors import UserError
-from polarkit.folders import content_hash, read_json, write_json
-from polarkit.hub import PAIRING, dataset_folder, model_source, probabilities_hash, probabilities_source
-from polarkit.outputs import OutputFolder
-from polarkit.probabilities import Probabilities, write_probabilities
+from polarkit.models.runs import Run
 from polarkit.reports.cards import write_run_card
-from polarkit.runs import Run
+from polarkit.settings.config import OutputOptions, ReadOptions
+from polarkit.settings.flags import add_flags, config_from
+from polarkit.storage.files import content_hash, read_json, write_json
+from polarkit.storage.hub import PAIRING, dataset_folder, model_source, probabilities_hash, probabilities_source
+from polarkit.storage.output_folder import OutputFolder
 from polarkit.tasks import TASKS
 
 MODEL, DATASET = ("model", "alice/run"), ("dataset", "alice/run-probabilities")
@@ -52,8 +55,8 @@ def finished_run(folder, seed=0, splits=("validation", "test")):
 
 def flags(*extra, repo="alice/run"):
     parser = argparse.ArgumentParser()
-    publishing.add_hub_flags(parser)
-    return parser.parse_args(["--push_to_hub", "--hub_model_id", repo, *extra])
+    add_flags(parser, OutputOptions)
+    return config_from(parser.parse_args(["--push_to_hub", "--hub_model_id", repo, *extra]), OutputOptions)
 
 
 def contents(folder):
@@ -73,7 +76,7 @@ def run(tmp_path):
 def test_a_push_is_private_and_holds_only_what_polarkit_wrote(hub, run):
     for stray in ("errors.html", "train.csv", ".env", "optimizer.safetensors", "probabilities/notes.txt"):
         (run / stray).write_text("private")
-    publishing.push(flags(), run)
+    upload.push(flags(), run)
     common = {".gitattributes", PAIRING, "README.md"}
     assert set(hub.repos[MODEL].files) == common | {"metrics.json", "model.safetensors", "run.json"}
     assert set(hub.repos[DATASET].files) == common | {"validation.parquet", "test.parquet"}
@@ -89,7 +92,7 @@ def test_load_dataset_opens_the_folder_and_the_pushed_dataset(hub, tmp_path):
     from datasets import load_dataset
 
     run = finished_run(tmp_path / "run", splits=("train", "validation", "test"))
-    publishing.push(flags(), run)
+    upload.push(flags(), run)
     local, pushed = load_dataset(str(run / "probabilities")), load_dataset("alice/run-probabilities")
     assert set(local) == set(pushed) == {"train", "validation", "test"}
     assert all(local[split].to_dict() == pushed[split].to_dict() for split in local)
@@ -97,14 +100,14 @@ def test_load_dataset_opens_the_folder_and_the_pushed_dataset(hub, tmp_path):
 
 
 def test_a_member_is_fetched_without_its_weights(hub, run):
-    publishing.push(flags(), run)
+    upload.push(flags(), run)
     source, _ = probabilities_source("alice/run")
     assert (source.repo_id, source.revision) == ("alice/run", hub.repos[MODEL].refs["main"])
     assert not [request for request in hub.requests if request.endswith("model.safetensors")]
 
 
 def test_a_bare_dataset_is_a_member(hub, run):
-    publishing.push(flags(), run)
+    upload.push(flags(), run)
     for ref in ("alice/run-probabilities", str(run / "probabilities")):
         source, folder = probabilities_source(ref)
         assert source is None
@@ -117,10 +120,10 @@ def test_a_run_uploaded_by_hand_brings_its_own_probabilities(hub, run):
 
 
 def test_revisions_lead_to_their_own_weights_and_probabilities(hub, run, tmp_path):
-    publishing.push(flags(), run)
+    upload.push(flags(), run)
     first = hub.repos[MODEL].refs["v1"] = hub.repos[MODEL].refs["main"]
     second = finished_run(tmp_path / "second", seed=1)
-    publishing.push(flags("--hub_overwrite"), second)
+    upload.push(flags("--hub_overwrite"), second)
     assert_hub_has(second)
     assert_hub_has(run, f"alice/run@{first}")
     assert_hub_has(run, "alice/run@v1")
@@ -130,19 +133,19 @@ def test_revisions_lead_to_their_own_weights_and_probabilities(hub, run, tmp_pat
 
 @pytest.mark.parametrize("stopped_at", ["datasets/.*/commit", "models/.*/commit", "run.git/info/lfs"])
 def test_a_half_finished_push_pairs_nothing_wrongly_and_can_be_repeated(hub, run, tmp_path, stopped_at):
-    publishing.push(flags(), run)
+    upload.push(flags(), run)
     second = finished_run(tmp_path / "second", seed=1)
     hub.fail(stopped_at, 500)
     with pytest.raises(UserError, match="Everything is saved in"):
-        publishing.push(flags("--hub_overwrite"), second)
+        upload.push(flags("--hub_overwrite"), second)
     assert_hub_has(run)
     hub.faults.clear()
-    publishing.push(flags("--hub_overwrite"), second)
+    upload.push(flags("--hub_overwrite"), second)
     assert_hub_has(second)
 
 
 def test_a_dataset_without_its_history_counts_only_if_its_files_are_the_same(hub, run, tmp_path):
-    publishing.push(flags(), run)
+    upload.push(flags(), run)
     hub.add(DATASET[1], hub.repos[DATASET].files, "dataset")
     assert_hub_has(run)
     other = finished_run(tmp_path / "other", seed=1) / "probabilities"
@@ -152,13 +155,13 @@ def test_a_dataset_without_its_history_counts_only_if_its_files_are_the_same(hub
 
 
 def test_other_work_is_replaced_only_when_asked_and_then_leaves_no_stale_file(hub, tmp_path):
-    publishing.push(flags(), finished_run(tmp_path / "first", splits=("train", "validation", "test")))
+    upload.push(flags(), finished_run(tmp_path / "first", splits=("train", "validation", "test")))
     second, before = finished_run(tmp_path / "second", seed=1), hub.repos[DATASET].refs["main"]
-    for action, folder in [(publishing.check_push, tmp_path / "new"), (publishing.push, second)]:
+    for action, folder in [(upload.check_push, tmp_path / "new"), (upload.push, second)]:
         with pytest.raises(UserError, match=r"already holds other work.*--hub_overwrite"):
             action(flags(), folder)
     assert hub.repos[DATASET].refs["main"] == before
-    publishing.push(flags("--hub_overwrite"), second)
+    upload.push(flags("--hub_overwrite"), second)
     assert "train.parquet" not in hub.repos[DATASET].files
 
 
@@ -169,32 +172,32 @@ def test_a_commit_that_lands_during_the_upload_is_not_overwritten(hub, run, monk
 
     monkeypatch.setattr(hub, "next_fault", someone_else_pushes)
     with pytest.raises(UserError, match="Someone else pushed"):
-        publishing.push(flags(), run)
+        upload.push(flags(), run)
     assert hub.repos[MODEL].files == {"run.json": b"theirs"}
 
 
 def test_pushing_the_same_run_again_changes_nothing(hub, run):
-    publishing.push(flags(), run)
+    upload.push(flags(), run)
     head = hub.repos[MODEL].commit({**hub.repos[MODEL].files, "LICENSE": b"Added by the owner."})
-    publishing.check_push(flags(), run)
-    publishing.push(flags(), run)
+    upload.check_push(flags(), run)
+    upload.push(flags(), run)
     assert hub.repos[MODEL].refs["main"] == head
 
 
 @pytest.mark.parametrize(("kind", "name"), [MODEL, DATASET])
 def test_an_existing_public_repo_needs_hub_public(hub, run, kind, name):
     hub.add(name, {}, kind)
-    for action in (publishing.check_push, publishing.push):
+    for action in (upload.check_push, upload.push):
         with pytest.raises(UserError, match=f"{name} is public. Pass --hub_public"):
             action(flags("--hub_overwrite"), run)
     assert not hub.lfs
-    publishing.push(flags("--hub_public"), run)
+    upload.push(flags("--hub_public"), run)
     assert not hub.repos[MODEL].private and not hub.repos[DATASET].private
 
 
 def test_hub_public_opens_a_run_that_was_pushed_privately(hub, run):
-    publishing.push(flags(), run)
-    publishing.push(flags("--hub_public"), run)
+    upload.push(flags(), run)
+    upload.push(flags("--hub_public"), run)
     hub.log_in("")
     assert_hub_has(run)
 
@@ -209,13 +212,13 @@ def test_write_access_is_checked_before_any_work(hub, tmp_path, token, message, 
         hub.add("alice/run", {})
     hub.log_in(token)
     with pytest.raises(UserError, match=message):
-        publishing.check_push(flags("--hub_public"), tmp_path / "new")
+        upload.check_push(flags("--hub_public"), tmp_path / "new")
 
 
 @pytest.mark.parametrize("repo", ["run", "a/b/c", "alice/run@main", "alice/a--b", "alice/" + "x" * 90, "/tmp/run"])
 def test_an_unusable_id_is_refused_before_any_work(hub, tmp_path, repo):
     with pytest.raises(UserError, match=r"USER/NAME|valid Hub id"):
-        publishing.check_push(flags(repo=repo), tmp_path / "new")
+        upload.check_push(flags(repo=repo), tmp_path / "new")
     assert not hub.repos
 
 
@@ -226,7 +229,7 @@ STEPS = ["repos/create", "preupload", "lfs/objects/batch", "PUT /lfs", "datasets
 @pytest.mark.parametrize("fault", [429, 500, "drop", "lose"])
 def test_a_passing_fault_does_not_stop_a_push(hub, run, step, fault):
     hub.fail(step, fault, times=1)
-    publishing.push(flags(), run)
+    upload.push(flags(), run)
     assert hub.faults[0].times == 0
     assert_hub_has(run)
 
@@ -240,18 +243,18 @@ def test_a_lasting_fault_gives_one_message_and_leaves_the_run_intact(hub, run, s
     before = contents(run)
     hub.fail(step, fault)
     with pytest.raises(UserError, match=f"{message}.*Everything is saved in") as refusal:
-        publishing.push(flags(), run)
+        upload.push(flags(), run)
     assert "hf_alice_write" not in str(refusal.value)
     assert contents(run) == before
     hub.faults.clear()
-    publishing.push(flags(), run)
+    upload.push(flags(), run)
     assert "run.json" in hub.repos[MODEL].files
 
 
 @pytest.mark.parametrize("step", ["GET /api/models", "/resolve/", "/datasets/"])
 @pytest.mark.parametrize(("fault", "message"), LASTING.items())
 def test_a_fault_while_fetching_gives_one_message(hub, run, step, fault, message):
-    publishing.push(flags(), run)
+    upload.push(flags(), run)
     hub.fail(step, fault)
     with pytest.raises(UserError, match=message):
         probabilities_source("alice/run")
@@ -259,7 +262,7 @@ def test_a_fault_while_fetching_gives_one_message(hub, run, step, fault, message
 
 @pytest.mark.parametrize("fault", [429, 500, "drop", "cut"])
 def test_a_passing_fault_does_not_spoil_a_download(hub, run, fault):
-    publishing.push(flags(), run)
+    upload.push(flags(), run)
     hub.fail("GET /api/models", fault, times=1)
     hub.fail("GET .*safetensors", fault, times=1)
     assert_hub_has(run)
@@ -268,7 +271,7 @@ def test_a_passing_fault_does_not_spoil_a_download(hub, run, fault):
 
 @pytest.mark.parametrize("by_setting", [False, True])
 def test_cached_copies_work_offline(hub, run, by_setting):
-    publishing.push(flags(), run)
+    upload.push(flags(), run)
     assert_hub_has(run)
     hub.set_offline(True) if by_setting else hub.stop()
     assert_hub_has(run)
@@ -278,10 +281,10 @@ def test_cached_copies_work_offline(hub, run, by_setting):
 
 
 def test_an_old_cached_copy_is_the_last_resort_and_is_announced(hub, run, tmp_path, capsys):
-    publishing.push(flags(), run)
+    upload.push(flags(), run)
     assert_hub_has(run)
     second = finished_run(tmp_path / "second", seed=1)
-    publishing.push(flags("--hub_overwrite"), second)
+    upload.push(flags("--hub_overwrite"), second)
     hub.fail("/api/", 500)
     assert_hub_has(run)
     assert "Using the cached alice/run@" in capsys.readouterr().err
@@ -294,7 +297,7 @@ def test_a_record_cannot_have_a_file_outside_its_folder_pushed(hub, run, tmp_pat
     record = read_json(run / "run.json")
     (run / "run.json").write_text(json.dumps({**record, "files": [*record["files"], "../notes.txt"]}))
     with pytest.raises(UserError, match="not a file inside that folder"):
-        publishing.push(flags(), run)
+        upload.push(flags(), run)
     assert not hub.repos
 
 
@@ -319,5 +322,31 @@ def test_a_dataset_is_fetched_at_its_revision(hub):
     repo = hub.add("bob/posts", {"train.csv": b"old"}, "dataset")
     first = repo.refs["main"]
     repo.commit({"train.csv": b"new"})
-    assert (dataset_folder("bob/posts") / "train.csv").read_bytes() == b"new"
-    assert (dataset_folder(f"bob/posts@{first}") / "train.csv").read_bytes() == b"old"
+    assert (dataset_folder("bob/posts", lambda _: []) / "train.csv").read_bytes() == b"new"
+    assert (dataset_folder(f"bob/posts@{first}", lambda _: []) / "train.csv").read_bytes() == b"old"
+
+
+def test_only_the_chosen_configuration_of_a_dataset_is_fetched(hub):
+    configs = [
+        {"config_name": "one", "data_files": "./one/*.csv", "default": True},
+        {"config_name": "two", "data_dir": "two", "data_files": [{"split": "test", "path": "**/*.csv"}]},
+    ]
+    files = {name: f"text\n{name}\n".encode() for name in ("one/a.csv", "two/b.csv", "two/deep/c.csv")}
+    hub.add("bob/posts", {**files, "README.md": f"---\nconfigs: {json.dumps(configs)}\n---\n".encode()}, "dataset")
+    texts = read_posts("bob/posts", None, ReadOptions(dataset_config_name="two")).texts
+    assert texts.tolist() == ["two/b.csv", "two/deep/c.csv"]
+    assert not any("one/a.csv" in request for request in hub.requests)
+    assert read_posts("bob/posts", None, ReadOptions()).texts.tolist() == ["one/a.csv"]
+    hub.set_offline(True)
+    assert read_posts("bob/posts", None, ReadOptions()).texts.tolist() == ["one/a.csv"]
+
+
+@pytest.mark.parametrize("pattern", ["{url}/posts.csv", "{outside}", "a/../../posts.csv", "zip://a.csv::{outside}"])
+def test_a_card_cannot_point_outside_its_dataset(hub, tmp_path, pattern):
+    (outside := tmp_path / "posts.csv").write_text("text\nprivate\n")
+    (tmp_path / "set" / "a").mkdir(parents=True)
+    configs = [{"config_name": "default", "data_files": pattern.format(url=hub.url, outside=outside)}]
+    (tmp_path / "set" / "README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    with pytest.raises(UserError, match="has no table"):
+        read_posts(str(tmp_path / "set"), None, ReadOptions())
+    assert not hub.requests

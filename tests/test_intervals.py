@@ -11,8 +11,8 @@ from running import trained
 from scipy import stats
 from tiny import polar_folder, tiny_backbone
 
-from polarkit.intervals import Tally, estimate_split, share_interval
-from polarkit.metrics import decisions_of, score_split, soft_by_row
+from polarkit.evaluation.intervals import Tally, estimate_split, share_interval
+from polarkit.evaluation.metrics import decisions_of, score_split, soft_by_row
 from polarkit.tasks import TASKS, custom_task
 
 FIGURE = r"\d\.\d{3} \[\d\.\d{3}, \d\.\d{3}\]"
@@ -65,7 +65,7 @@ def test_training_shows_no_score_without_one(tmp_path, capsys):
     run = trained(tmp_path / "run", task="polardetect", data=data, model=tiny_backbone(tmp_path / "model"), max_steps=9)
     out, err = capsys.readouterr()
     assert re.search(f"validation score {FIGURE}", err)
-    for shown in (out, (run / "README.md").read_text()):
+    for shown in (out, (run / "README.md").read_text().split("\n---\n")[1]):
         assert len(re.findall(FIGURE, shown)) == 6 and not re.search(r"\b[01]\.\d{3}", re.sub(FIGURE, "", shown))
 
 

@@ -10,7 +10,7 @@ from test_data_corpus import labelled, load
 
 import predict
 from polarkit.data.posts import concatenate
-from polarkit.data.tables import plain
+from polarkit.data.tables import canonical
 from polarkit.errors import UserError
 from scripts import score
 
@@ -19,7 +19,7 @@ CASES = Path(__file__).parent / "cases"
 
 def sizes(corpus):
     counts = concatenate([corpus.train, corpus.validation]).gold.sum(axis=0)
-    return corpus.task.kind, dict(zip(corpus.task.labels, counts, strict=True))
+    return corpus.task.label_type, dict(zip(corpus.task.labels, counts, strict=True))
 
 
 def test_signs_are_five_classes_from_training_to_scoring(tmp_path, capsys):
@@ -35,9 +35,9 @@ def test_signs_are_five_classes_from_training_to_scoring(tmp_path, capsys):
 def test_only_a_mark_between_words_is_a_mere_separator():
     same = ["hate speech", "Hate-Speech", "hate_speech", " hate  speech", "hate / speech", "hate/speech"]
     same += ["hate__speech", "hate- speech"]
-    assert len(set(map(plain, same))) == 1
+    assert len(set(map(canonical, same))) == 1
     different = ["-", "--", "_", "/", "A-", "A--", "A", "1/2", "1-2", "1 2", "score -1", "score 1", "-1", "_1"]
-    assert len(set(map(plain, different))) == len(different)
+    assert len(set(map(canonical, different))) == len(different)
 
 
 def test_a_comma_that_could_be_either_is_asked_about_and_both_answers_work():
@@ -61,7 +61,7 @@ def test_a_comma_that_could_be_either_is_asked_about_and_both_answers_work():
 )
 def test_lists_that_are_plainly_lists(tmp_path, cells, labels, gold):
     task, found = labelled(tmp_path, cells)
-    assert (task.kind, "|".join(task.labels)) == ("independent", labels)
+    assert (task.label_type, "|".join(task.labels)) == ("independent", labels)
     np.testing.assert_array_equal(found, gold)
 
 

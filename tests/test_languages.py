@@ -15,14 +15,14 @@ from test_data_corpus import load, write
 import ensemble
 import polarkit
 from polarkit.data.check import describe
-from polarkit.data.flags import Columns
 from polarkit.data.languages import normalise, refuse_slip
+from polarkit.data.probabilities import Probabilities
 from polarkit.data.sources import read_posts
 from polarkit.errors import UserError
-from polarkit.metrics import score_split
+from polarkit.evaluation.metrics import score_split
 from polarkit.models.language_id import Identifier, _grams
-from polarkit.probabilities import Probabilities
-from polarkit.records import weights_hash
+from polarkit.settings.config import ReadOptions
+from polarkit.storage.records import weights_hash
 
 SAMPLE = ROOT / "examples" / "sample"
 
@@ -68,25 +68,25 @@ def run(tmp_path_factory):
 def test_a_name_counts_only_where_the_layout_is_one_file_a_language(tmp_path, files, given, wanted):
     for name in files.split():
         write(tmp_path / f"{name}.csv", ["text"], [name])
-    assert " ".join(read_posts(str(tmp_path / given), None, Columns()).langs) == wanted
+    assert " ".join(read_posts(str(tmp_path / given), None, ReadOptions()).langs) == wanted
 
 
 def test_a_file_of_polars_own_keeps_its_language_anywhere(tmp_path):
     for name, wanted in (("pol", "pol"), ("spa", "und")):
         path = write(tmp_path / f"{name}.csv", ["id", "text"], ["pol_" + "0" * 32, "a"])
-        assert read_posts(str(path), None, Columns()).langs.tolist() == [wanted]
+        assert read_posts(str(path), None, ReadOptions()).langs.tolist() == [wanted]
 
 
 def test_a_name_that_is_passed_over_is_remarked_on(tmp_path, caplog):
-    read_posts(str(write(tmp_path / "eng.csv", ["text", "lang"], ["a", "de"])), None, Columns())
+    read_posts(str(write(tmp_path / "eng.csv", ["text", "lang"], ["a", "de"])), None, ReadOptions())
     assert not caplog.text
-    read_posts(str(write(tmp_path / "eng.csv", ["text"], ["a"])), None, Columns())
+    read_posts(str(write(tmp_path / "eng.csv", ["text"], ["a"])), None, ReadOptions())
     assert "eng.csv is not taken for a language. If it is one, pass --language" in caplog.text
 
 
 def test_a_column_wins_over_the_flag_and_the_flag_over_the_name(tmp_path):
     path = write(tmp_path / "test" / "pol.csv", ["text", "lang"], ["a", "de"], ["b", ""], ["c", "und"])
-    assert read_posts(str(path), None, Columns(language="English")).langs.tolist() == ["deu", "eng", "eng"]
+    assert read_posts(str(path), None, ReadOptions(language="English")).langs.tolist() == ["deu", "eng", "eng"]
 
 
 def test_english_posts_score_the_same_under_any_name(run, tmp_path):
@@ -202,7 +202,7 @@ def test_real_polar_without_languages_is_decided_nearly_the_same(tmp_path, share
     run = trained(tmp_path / "run", task="polar", data=shared_data / "polar", model="tfidf")
     ensemble.main([str(run), "--output_dir", str(tmp_path / "both")])
     model = polarkit.load(tmp_path / "both")
-    posts = read_posts(str(shared_data / "polar-test-full"), model.task, Columns())
+    posts = read_posts(str(shared_data / "polar-test-full"), model.task, ReadOptions())
     labels = list(model.task.labels)
     told, untold = (pd.DataFrame(model.predict(posts.texts, langs))[labels].to_numpy() for langs in (posts.langs, None))
     assert (told != untold).mean() < 0.02
@@ -213,7 +213,7 @@ def test_real_polar_without_languages_is_decided_nearly_the_same(tmp_path, share
 
 def test_the_identifier_keeps_nothing_that_one_text_alone_holds():
     def fitted(secret):
-        posts = read_posts(str(SAMPLE / "train"), None, Columns())
+        posts = read_posts(str(SAMPLE / "train"), None, ReadOptions())
         posts.texts[0] = secret
         return Identifier.fit(posts).by_language
 

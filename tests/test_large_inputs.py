@@ -10,10 +10,11 @@ from test_data_corpus import write
 from test_tfidf import fit, make_posts, score
 from tiny import FILLER, polar_folder, tiny_backbone
 
-from polarkit.data.frames import posts_from_texts
-from polarkit.models import ngrams, tfidf
-from polarkit.models.tokens import Encoder
-from polarkit.models.transformer import load_tokenizer
+from polarkit.data.in_memory import posts_from_texts
+from polarkit.models.classic import ngrams
+from polarkit.models.kinds import tfidf
+from polarkit.models.neural.backend import load_tokenizer
+from polarkit.models.neural.tokens import Encoder
 from polarkit.tasks import custom_task
 
 # Runs a script, and prints by how many kB its peak memory rose after the same script had run on a small input.
@@ -77,7 +78,7 @@ def many_classes(classes, rows):
 def test_many_classes_take_about_the_memory_of_their_weights():
     posts, targets, task = many_classes(400, 1200)
     tracemalloc.start()
-    model = fit(tfidf, posts, targets, task)
+    model = fit("tfidf", posts, targets, task)
     right = score(model, posts).argmax(axis=1) == targets.argmax(axis=1)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -87,8 +88,8 @@ def test_many_classes_take_about_the_memory_of_their_weights():
 
 def test_blocks_of_labels_give_the_same_model_and_the_weights_are_bounded(monkeypatch):
     posts, targets, task = many_classes(12, 120)
-    whole = score(fit(tfidf, posts, targets, task), posts)
+    whole = score(fit("tfidf", posts, targets, task), posts)
     monkeypatch.setattr(tfidf, "LABELS_A_BLOCK", 5)
-    np.testing.assert_allclose(score(fit(tfidf, posts, targets, task), posts), whole, atol=0.01)
+    np.testing.assert_allclose(score(fit("tfidf", posts, targets, task), posts), whole, atol=0.01)
     monkeypatch.setattr(tfidf, "MAX_WEIGHTS", 1200)
-    assert fit(tfidf, posts, targets, task).by_language["und"].weights.shape == (100, 12)
+    assert fit("tfidf", posts, targets, task).by_language["und"].weights.shape == (100, 12)

@@ -37,7 +37,7 @@ def test_the_adapter_the_merged_model_and_pipeline_agree_in_a_new_process(data, 
     pairs = []
     for family in FAMILIES:
         # With a word head, BERT has no pooler of its own.
-        base = tiny_backbone(tmp_path / family, family, dtype=torch.float16, word_head=family == "bert")
+        base = tiny_backbone(tmp_path / family, family, dtype=torch.float16, mlm_head=family == "bert")
         options = {"task": "polartype", "data": data, "model": base, "max_steps": 10, "gradient_checkpointing": True}
         pairs.append((base, trained(tmp_path / f"{family}-run", **options, lora=True)))
     done = python("-c", RELOAD, json.dumps(texts_of(data / "test")), *(path for pair in pairs for path in pair))

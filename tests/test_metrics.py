@@ -7,18 +7,18 @@ import pytest
 from random_splits import EVERY_KIND, random_split
 from sklearn.metrics import f1_score
 
-from polarkit import metrics
-from polarkit.information import icm_soft
-from polarkit.intervals import estimate_splits
-from polarkit.metrics import bootstrap_scores, headline, score_split
-from polarkit.probabilities import read_probabilities
+from polarkit.data.probabilities import read_probabilities
+from polarkit.evaluation import metrics
+from polarkit.evaluation.icm import icm_soft
+from polarkit.evaluation.intervals import estimate_splits
+from polarkit.evaluation.metrics import bootstrap_scores, headline, score_split
 from polarkit.tasks import TASKS
 
 POLAR = TASKS["polar"]
 
 
 def reference_f1(part, gold, pred):
-    if part.kind == "exclusive":
+    if part.label_type == "exclusive":
         gold, pred = gold.argmax(axis=1), pred.argmax(axis=1)
     return f1_score(gold, pred, average="binary" if part.name == "stereotype" else "macro", zero_division=0)
 
@@ -29,7 +29,7 @@ def test_f1_equals_scikit_learn_down_to_splits_with_one_class(name):
     for seed, rows in enumerate([5, 6, 7, 8, 10, 15, 40, 200]):
         split = random_split(task, rows, seed)
         scores = score_split(task, split)
-        for part in task.parts:
+        for part in task.subtasks:
             gold, pred = (matrix[:, task.columns(part.labels)] for matrix in (split.gold, task.decide(split.prob)))
             masks = {lang: split.langs == lang for lang in set(split.langs[~np.isnan(gold[:, 0])])}
             expected = {lang: reference_f1(part, gold[mask], pred[mask]) for lang, mask in masks.items()}

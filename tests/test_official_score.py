@@ -3,7 +3,7 @@ import pytest
 from random_splits import EVERY_KIND, random_split
 from sklearn.metrics import f1_score
 
-from polarkit.metrics import score_split
+from polarkit.evaluation.metrics import score_split
 
 evaluate = pytest.importorskip("evaluate")
 from polarkit import official_score  # noqa: E402

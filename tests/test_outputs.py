@@ -15,8 +15,8 @@ from running import ROOT, flags, predicted, read, trained
 
 import ensemble
 import predict
-from polarkit import outputs
-from polarkit.training import classic
+from polarkit.storage import output_folder
+from polarkit.training import estimators
 
 JOB = {"data": Path(__file__).parent / "cases" / "plain.csv", "labels": "rude", "model": "tfidf"}
 
@@ -46,7 +46,7 @@ def contents(folder):
 
 def test_an_ensemble_leaves_an_interrupted_training_whole(run, tmp_path, monkeypatch, capsys):
     with monkeypatch.context() as stopped, pytest.raises(SystemExit):
-        stopped.setattr(classic, "say", lambda message: "fold 2" in message and sys.exit(1))
+        stopped.setattr(estimators, "log_main", lambda message: "fold 2" in message and sys.exit(1))
         trained(tmp_path, **JOB, folds=2)
     before = contents(tmp_path)
     for overwrite in (None, True):
@@ -71,8 +71,8 @@ def test_a_users_own_unfinished_folder_is_refused_and_kept(command, tmp_path, na
 
 
 def test_a_second_process_leaves_the_folder_to_the_first(command, tmp_path, monkeypatch):
-    monkeypatch.setattr(outputs, "LOCK_SECONDS", 0)
-    first = outputs.OutputFolder(tmp_path, "ensemble.json")
+    monkeypatch.setattr(output_folder, "LOCK_SECONDS", 0)
+    first = output_folder.OutputFolder(tmp_path, "ensemble.json")
     with first.claimed({"members": [], "method": "soft", "thresholds": "global"}, overwrite=False):
         first.draft.mkdir()
         (first.draft / "half").write_text("written")
@@ -191,8 +191,8 @@ def test_folds_that_an_earlier_release_began_are_continued_only_if_they_are_stil
     (tmp_path / "data" / "dev.csv").write_text("text,rude\none,0\ntwo,1\n")
     job = JOB | {"data": tmp_path / "data", "folds": 2}
     with monkeypatch.context() as earlier, pytest.raises(SystemExit):
-        earlier.setattr("polarkit.training.study.differ_as_copies", lambda _: False)
-        earlier.setattr(classic, "say", lambda message: "fold 2" in message and sys.exit(1))
+        earlier.setattr("polarkit.training.plan.differ_as_copies", lambda _: False)
+        earlier.setattr(estimators, "log_main", lambda message: "fold 2" in message and sys.exit(1))
         trained(tmp_path / "run", **job)
     with pytest.raises(SystemExit, match="splits it otherwise") if copies else contextlib.nullcontext():
         assert read(trained(tmp_path / "run", **job), "run")["folds"] == 2

@@ -80,6 +80,28 @@ def test_an_installed_copy_trains_ensembles_and_predicts(source, repository, whe
     assert str(tmp_path) in call(commands / "python", "-c", "import polarkit; print(polarkit.__file__)", cwd=work)
 
 
+NOTEBOOK = """
+import pandas as pd
+import polarkit
+from polarkit.ensemble import ensemble
+from polarkit.train import train
+
+posts = pd.read_csv("posts.csv")
+runs = [train(data=posts, labels=["political"], model="tfidf", folds=k, output_dir=f"run{k}") for k in (2, 3)]
+print(polarkit.__file__, *polarkit.load(ensemble(runs, output_dir="both")).predict(["A post."])[0])
+"""
+
+
+@pytest.mark.parametrize("source", ["wheel", "clone"])
+def test_the_python_api_works_in_another_folder(source, wheel, tmp_path):
+    # scripts/install.sh has made the environment of these tests find the clone.
+    python = install(wheel, tmp_path / "env") / "python" if source == "wheel" else sys.executable
+    shutil.copy(ROOT / "examples" / "sample" / "train" / "eng.csv", tmp_path / "posts.csv")
+    package, *columns = call(python, "-c", NOTEBOOK, cwd=tmp_path).splitlines()[-1].rsplit(" ", 2)
+    assert Path(package).is_relative_to(tmp_path if source == "wheel" else ROOT)
+    assert columns == ["prob_political", "political"]
+
+
 def test_every_dependency_is_pinned_within_its_range():
     lines = (ROOT / "requirements.txt").read_text().splitlines()
     pins = dict(line.split("==") for line in lines if "==" in line)

@@ -5,13 +5,13 @@ import pytest
 import torch
 from tiny import tiny_backbone
 
-from polarkit.models import cpu
-from polarkit.models.batches import PACKABLE, Batcher, cut_by_length, cut_by_tokens
-from polarkit.models.devices import to_device
-from polarkit.models.network import Network, choose_batcher
-from polarkit.models.scoring import score_tokens
-from polarkit.models.tokens import Tokens
-from polarkit.models.transformer import TorchBackend, load_model
+from polarkit.models.fast import cpu
+from polarkit.models.neural.backend import TorchBackend, load_model
+from polarkit.models.neural.batches import PACKABLE, Batcher, split_by_length, split_by_tokens
+from polarkit.models.neural.devices import to_device
+from polarkit.models.neural.network import Network, choose_batcher
+from polarkit.models.neural.scoring import score_tokens
+from polarkit.models.neural.tokens import Tokens
 from polarkit.tasks import custom_task
 
 CPU = torch.device("cpu")
@@ -79,7 +79,7 @@ def test_attention_with_dropout_on_a_cpu_is_still_attention(tmp_path):
 def test_thrifty_dropout_drops_its_share_and_keeps_the_mean(share):
     torch.manual_seed(0)
     ones = torch.ones(1001, 403, requires_grad=True)
-    dropped = cpu.ThriftyDropout(share)(ones)
+    dropped = cpu.FastDropout(share)(ones)
     # Each of the four places in a random word must be as fair as the others.
     for place in range(4):
         assert (dropped.flatten()[place::4] == 0).float().mean() == pytest.approx(share, abs=0.005)
@@ -92,7 +92,7 @@ def test_cuts_keep_every_row_once_and_stay_within_the_budget(seed):
     random = np.random.default_rng(seed)
     lengths, budget = random.integers(1, 90, random.integers(1, 200)), int(random.integers(1, 400))
     rows = np.argsort(-lengths)
-    packed, padded = cut_by_tokens(rows, lengths, budget), cut_by_length(rows, lengths, budget, 0.7)
+    packed, padded = split_by_tokens(rows, lengths, budget), split_by_length(rows, lengths, budget, 0.7)
     assert np.concatenate(packed).tolist() == np.concatenate(padded).tolist() == rows.tolist()
     assert all(len(part) == 1 or lengths[part].sum() <= budget for part in packed)
     assert all(len(part) == 1 or len(part) * lengths[part].max() <= budget for part in padded)

@@ -11,7 +11,7 @@ from sklearn.metrics import confusion_matrix, f1_score, precision_score, recall_
 
 from polarkit.data.posts import Posts
 from polarkit.errors import UserError
-from polarkit.intervals import estimate_splits
+from polarkit.evaluation.intervals import estimate_splits
 from polarkit.reports.comparisons import beside_published, standings
 from polarkit.reports.diagnoses import reliability
 from polarkit.reports.mistakes import write_mistakes
@@ -72,9 +72,9 @@ def test_every_kind_of_task_gets_a_whole_report(show, name):
         assert page.locator(".big:visible").all_inner_texts() == expected
         text = page.inner_text("main")
         assert all(heading in text for heading in ("Members and methods", "Confusion", "Reliability", "Collapsed"))
-        assert ("full official test set" in text) == (task.campaign == "polar")
+        assert ("full official test set" in text) == (task.shared_task == "polar")
         assert ("With gating" in text) == (name == "polar")
-        assert ("Against the votes" in text) == (task.campaign == "detests")
+        assert ("Against the votes" in text) == (task.shared_task == "detests")
         page.click("label:text('validation')")
     assert "nan" not in page.content()
 
@@ -147,9 +147,9 @@ def test_reliability_equals_scikit_learn():
 def test_published_scores_average_to_the_published_headlines():
     langs = "amh arb ben deu eng fas hau hin ita khm mya nep ori pan pol rus spa swa tel tur urd zho"
     ours = {"by_language": dict.fromkeys(langs.split(), 0.5), "interval_by_language": dict.fromkeys(langs.split())}
-    scores = {part.name: ours for part in POLAR.parts}
+    scores = {part.name: ours for part in POLAR.subtasks}
     means = [
-        (len(rows) - 1, round(rows[-1].yeze, 3), round(rows[-1].best, 3))
+        (len(rows) - 1, round(rows[-1].reference, 3), round(rows[-1].best, 3))
         for rows in beside_published(POLAR, scores).values()
     ]
     assert means == [(22, 0.796, 0.834), (22, 0.575, 0.652), (18, 0.484, 0.538)]

@@ -16,7 +16,7 @@ from tiny import polar_folder, tiny_backbone
 import ensemble
 import predict
 from polarkit.data import sources
-from polarkit.models.tokens import Encoder
+from polarkit.models.neural.tokens import Encoder
 from scripts import score
 
 
@@ -112,12 +112,12 @@ def test_bf16_is_close(run, data):
 
 def test_int8_is_close_and_is_converted_once_for_each_set_of_weights(job, run, tmp_path, monkeypatch):
     pytest.importorskip("onnxscript")
-    monkeypatch.setattr("polarkit.models.int8.cached_assets_path", lambda *_: tmp_path)
+    monkeypatch.setattr("polarkit.models.neural.int8.cached_assets_path", lambda *_: tmp_path)
     copy, source = shutil.copytree(run, tmp_path / "copy"), job["data"] / "test"
     table = predicted(run, source, int8=True)
     assert 0 < np.abs(probabilities(table) - probabilities(stored(run))).max() < 0.03
 
-    monkeypatch.setattr("polarkit.models.export.convert", lambda *_: sys.exit("converting again"))
+    monkeypatch.setattr("polarkit.models.neural.export.convert", lambda *_: sys.exit("converting again"))
     pd.testing.assert_frame_equal(predicted(copy, source, int8=True), table)
     trained(copy, **job, max_steps=2, overwrite_output_dir=True)
     with pytest.raises(SystemExit, match="converting again"):
@@ -157,7 +157,7 @@ def test_a_damaged_run_gets_one_message_and_no_table(run, data, tmp_path, name, 
 
 
 def test_sigterm_leaves_no_half_written_table(run, data, tmp_path, monkeypatch):
-    monkeypatch.setattr("polarkit.intervals.Tally.add", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr("polarkit.evaluation.intervals.Tally.add", lambda *_: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit, match="143"):
         predict.main(flags(model=run, input=data / "test", output=tmp_path / "scored.csv"))
     assert not list(tmp_path.iterdir())

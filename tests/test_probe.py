@@ -15,10 +15,10 @@ from tiny import FAMILIES, polar_folder, tiny_backbone
 
 import polarkit
 from polarkit.errors import UserError
-from polarkit.models import pooling, probe
-from polarkit.models.pooling import Pooler, load_body
+from polarkit.models.kinds import probe
+from polarkit.models.neural import features, pooling
+from polarkit.models.neural.pooling import Pooler, load_body
 from polarkit.tasks import TASKS, custom_task
-from polarkit.training import features
 
 POLAR, ONE, PAIR = TASKS["polar"], custom_task(("a",)), custom_task(("a", "b"))
 
@@ -102,7 +102,7 @@ def test_any_small_or_degenerate_sample_gives_probabilities(task, seed):
     targets = rng.choice([0, 0, 1, 0.3, np.nan][: seed % 5 + 1], (len(x), len(task.labels))).astype(np.float32)
     prob = probe.fit(x, langs, targets, task, bool(seed % 3)).score(*sample(9, 80)[1:])
     assert ((prob >= 0) & (prob <= 1)).all()
-    assert task.kind != "exclusive" or prob.sum(axis=1) == pytest.approx(1, abs=1e-5)
+    assert task.label_type != "exclusive" or prob.sum(axis=1) == pytest.approx(1, abs=1e-5)
 
 
 @pytest.fixture

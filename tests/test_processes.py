@@ -40,7 +40,7 @@ def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     # A prime number of validation rows, fewer test rows than processes, and an epoch whose last step is one row.
     data = polar_folder(folder / "data", rows=(65, 37, 1), languages=["eng"])
-    model = tiny_backbone(folder / "model", dropout=0.0, word_head=True)
+    model = tiny_backbone(folder / "model", dropout=0.0, mlm_head=True)
     options = {"task": "polar", "data": data, "model": model, "mlm_weight": 0.1, "logging_steps": 1, "fp32": True}
     return {**options, "num_train_epochs": 2, "per_device_train_batch_size": 16, "max_tokens_per_batch": 50}
 
@@ -116,7 +116,7 @@ def test_a_signal_to_the_launcher_leaves_a_checkpoint(job, tmp_path, monkeypatch
 
 
 def test_a_bare_launch_uses_every_core():
-    code = "from polarkit import processes; processes.use_all_cores(); import torch; print(torch.get_num_threads())"
+    code = "from polarkit import distributed; distributed.use_all_cores(); import torch; print(torch.get_num_threads())"
     launched = python("-c", code, ACCELERATE_DYNAMO_BACKEND="NO")
     unlimited = python(
         "-c", "import os; del os.environ['OMP_NUM_THREADS']; import torch; print(torch.get_num_threads())"

@@ -1,6 +1,7 @@
 """The README's commands run as written, with a tiny backbone in place of the download."""
 
 import importlib
+import json
 import re
 import shlex
 
@@ -24,7 +25,7 @@ def test_the_commands_and_the_python_run(tmp_path, monkeypatch, capsys):
     assert len(pd.read_csv("runs/scored.csv")) == len(pd.read_csv("examples/new_posts.csv"))
     capsys.readouterr()
     exec(re.search(r"```python\n(.*?)```", README, re.S)[1])
-    ours, stock = capsys.readouterr().out.splitlines()
+    *_, ours, stock = capsys.readouterr().out.splitlines()
     assert ours.count("'prob_religious'") == stock.count("'religious'") == 2
 
 
@@ -36,3 +37,21 @@ def test_links_lead_to_a_page_and_a_heading(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_python_pages_example_runs(tmp_path, monkeypatch):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)[1], names)
+    assert names["scored"].columns.tolist() == ["prob_polarization", "polarization"]
+
+
+def test_the_notebook_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT / "examples")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    names = {}
+    for cell in json.loads((ROOT / "examples" / "quickstart.ipynb").read_text())["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+    assert len(names["scored"]) == len(names["new_posts"]) and names["scored"]["prob_polarization"].between(0, 1).all()

@@ -14,8 +14,9 @@ from sklearn.metrics import confusion_matrix
 from tiny import polar_folder, tiny_backbone
 
 import train
-from polarkit.models import forest, search
-from polarkit.probabilities import read_probabilities
+from polarkit.data.probabilities import read_probabilities
+from polarkit.models.classic import grid_search
+from polarkit.models.kinds import forest
 from scripts import results_table
 
 
@@ -85,7 +86,7 @@ def test_yeze_runs_to_its_submissions_and_resumes(folder):
 
 def test_detests_runs_on_the_sample_through_every_ensemble(folder, monkeypatch):
     monkeypatch.setattr(forest, "TREES", 5)
-    monkeypatch.setattr(search, "FOLDS", 2)
+    monkeypatch.setattr(grid_search, "FOLDS", 2)
     out = folder / "runs"
     argv = ["--small", "--output_dir", out, "--backbone", tiny_backbone(folder / "a")]
     table = run("reproduce_detests.sh", folder, *argv)

@@ -12,9 +12,9 @@ from tiny import polar_folder, tiny_backbone
 
 import ensemble
 import polarkit
-from polarkit.data.corpus import POLAR_CREDIT
 from polarkit.errors import UserError
-from polarkit.folders import content_hash
+from polarkit.shared_tasks.polar import CREDIT as POLAR_CREDIT
+from polarkit.storage.files import content_hash
 
 FROZEN = Path(__file__).parent / "format1"
 PLAIN = {"data": Path(__file__).parent / "cases" / "plain.csv", "labels": "rude", "model": "tfidf"}
@@ -156,6 +156,6 @@ def test_users_state_their_own_credit_and_licence_and_ensembles_inherit_them(tmp
         ensemble.main([*map(str, words), "--output_dir", str(tmp_path / name)])
     for name, tag in {"a": "cc-by-4.0", "b": "other", "same": "cc-by-4.0", "mixed": "other", "own": "mit"}.items():
         card = (tmp_path / name / "README.md").read_text()
-        assert f'\nlicense: "{tag}"\n' in card and "POLAR" not in card
+        assert f"\nlicense: {tag}\n" in card and "POLAR" not in card
         assert ("Labelled by &lt;our&gt; lab." in card) == (name != "b")
         assert ("For our lab only" in card) == (tag == "other")

@@ -14,9 +14,9 @@ import pytest
 from running import ROOT, predicted, read, trained, weight_gap
 
 import ensemble
-from polarkit.combining.ensembles import Ensemble
-from polarkit.intervals import estimate_splits
-from polarkit.probabilities import read_probabilities
+from polarkit.data.probabilities import read_probabilities
+from polarkit.ensembling.ensembles import Ensemble
+from polarkit.evaluation.intervals import estimate_splits
 from polarkit.tasks import TASKS
 
 FROZEN = Path(__file__).parent / "format1"
@@ -73,10 +73,10 @@ def test_it_joins_a_new_ensemble(tmp_path, member):
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_a_stack_for_polar_combines_as_it_did(tmp_path, version):
+def test_a_stack_for_polar_combines_as_it_did(version):
     folder = FROZEN.with_name(f"format{version}") / "polar-stack"
     saved = Ensemble.read(folder)
-    assert saved.save(tmp_path)["format_version"] == version
+    assert read(folder, "ensemble")["format_version"] == version
     members = [(saved.task.labels, prob) for prob in np.linspace(0.02, 0.98, 72).reshape(12, 3, 2).T]
     combined = saved.combine(members, np.array(["eng", "spa", "und"]))
     assert combined == pytest.approx(pd.read_csv(folder / "combined.csv").to_numpy(), abs=1e-6)

@@ -15,9 +15,9 @@ import torch
 from running import trained
 from tiny import polar_folder, tiny_backbone
 
-from polarkit.training import state, workspace
-from polarkit.training.learner import Learner
+from polarkit.training import checkpoint, workspace
 from polarkit.training.monitor import Monitor
+from polarkit.training.trainer import NetworkTrainer
 
 # The full check is POLARKIT_KILLS=20.
 KILLS = int(os.environ.get("POLARKIT_KILLS", "3"))
@@ -26,7 +26,7 @@ KILLS = int(os.environ.get("POLARKIT_KILLS", "3"))
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("resume")
-    data, model = polar_folder(folder / "data", rows=(60, 11, 5)), tiny_backbone(folder / "model", word_head=True)
+    data, model = polar_folder(folder / "data", rows=(60, 11, 5)), tiny_backbone(folder / "model", mlm_head=True)
     return {"task": "polar", "data": data, "model": model, "num_train_epochs": 3, "mlm_weight": 0.1, "save_steps": 3}
 
 
@@ -49,12 +49,14 @@ def disturbed(run, job, moment, number):
     def strike():
         os.kill(os.getpid(), number)
 
-    check, save, replace = Monitor.check, state.save_file, Path.replace
+    check, save, replace = Monitor.record, checkpoint.save_file, Path.replace
 
-    def at_step(monitor):
-        if monitor.history.step == moment and isinstance(moment, int):
+    def at_step(monitor, step, *rest):
+        # The loop has read the signals for this step already, so this one arrives in the next.
+        due = check(monitor, step, *rest)
+        if step + 1 == moment and isinstance(moment, int):
             strike()
-        check(monitor)
+        return due
 
     def in_checkpoint(tensors, path, notes):
         save(tensors, path, notes)
@@ -67,7 +69,7 @@ def disturbed(run, job, moment, number):
         if moment == "publishing" and target == run / "metrics.json":
             strike()
 
-    Monitor.check, state.save_file, Path.replace = at_step, in_checkpoint, in_publishing
+    Monitor.record, checkpoint.save_file, Path.replace = at_step, in_checkpoint, in_publishing
     if isinstance(moment, float):
         threading.Timer(moment, strike).start()
     start = time.perf_counter()
@@ -79,7 +81,7 @@ def disturbed(run, job, moment, number):
 def apart(run, job, moment, number=signal.SIGKILL):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["torch._dynamo", "polarkit.training.learner", "transformers.models.xlm_roberta.modeling_xlm_roberta"]
+        ["torch._dynamo", "polarkit.training.trainer", "transformers.models.xlm_roberta.modeling_xlm_roberta"]
     )
     process = context.Process(target=disturbed, args=(run, job, moment, number))
     process.start()
@@ -109,7 +111,7 @@ def test_a_signal_saves_the_step_that_it_arrives_in(job, whole, tmp_path, number
 
 
 def fill_the_disk_at(monkeypatch, count):
-    save, calls = state.save_file, []
+    save, calls = checkpoint.save_file, []
 
     def filling(tensors, path, notes):
         calls.append(path)
@@ -118,7 +120,7 @@ def fill_the_disk_at(monkeypatch, count):
             os.truncate(path, 100)
             raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(state, "save_file", filling)
+    monkeypatch.setattr(checkpoint, "save_file", filling)
 
 
 @pytest.mark.parametrize("options", [{"folds": 2}, {"refit": True}, {"lora": True}], ids=" ".join)
@@ -148,7 +150,7 @@ def test_a_backbone_may_move_but_not_change(job, whole, tmp_path, monkeypatch, c
     fill_the_disk_at(monkeypatch, 2)
     with pytest.raises(SystemExit):
         trained(tmp_path / "run", **job)
-    other = tiny_backbone(tmp_path / "other" / "model", word_head=True, initializer_range=0.1)
+    other = tiny_backbone(tmp_path / "other" / "model", mlm_head=True, initializer_range=0.1)
     with pytest.raises(SystemExit, match=r"--model was model .* and is now model"):
         trained(tmp_path / "run", **job | {"model": other})
     trained(tmp_path / "run", **job | {"model": shutil.copytree(job["model"], tmp_path / "moved" / "model")})
@@ -168,7 +170,7 @@ def test_a_stop_during_the_last_scoring_costs_no_training(job, tmp_path, monkeyp
     wanted = contents(trained(tmp_path / "whole", **job))
     with monkeypatch.context() as stopped, pytest.raises(SystemExit):
         stopped.setattr("polarkit.training.monitor.LAST_CHECKPOINT_SECONDS", 0)
-        stopped.setattr(Learner, "finish", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+        stopped.setattr(NetworkTrainer, "finish", lambda *_: signal.default_int_handler(signal.SIGINT, None))
         trained(tmp_path / "run", **job)
     assert contents(trained(tmp_path / "run", **job)) == wanted
     assert "Continuing from step 5 of 5" in capsys.readouterr().err

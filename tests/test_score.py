@@ -16,10 +16,10 @@ from pyevall_oracle import write_items
 from random_splits import EVERY_KIND, random_split
 from sklearn.metrics import f1_score
 
+from polarkit.data.probabilities import read_probabilities, write_probabilities
 from polarkit.errors import UserError
-from polarkit.intervals import estimate_split
-from polarkit.probabilities import read_probabilities, write_probabilities
-from polarkit.submissions import write_submission
+from polarkit.evaluation.intervals import estimate_split
+from polarkit.evaluation.submissions import write_submission
 from scripts import score
 
 POLAR, TYPE = EVERY_KIND["polar"], EVERY_KIND["polartype"]
@@ -267,7 +267,7 @@ def test_real_submissions_get_the_scores_of_their_probabilities(tmp_path, run, s
     split = read_probabilities(shared_data / "probabilities" / "xlmr-paper")["validation"]
     write_submission(tmp_path, POLAR, split)
     result = run("polar", shared_data / "polar" / "dev", tmp_path)
-    assert {part.name: result[part.name] for part in POLAR.parts} == ungated(POLAR, split)
+    assert {part.name: result[part.name] for part in POLAR.subtasks} == ungated(POLAR, split)
 
 
 def test_the_script_prints_a_table_from_anywhere_without_torch(tmp_path, polar):

@@ -14,7 +14,7 @@ import ensemble
 import polarkit
 import predict
 import train
-from polarkit.folders import read_json
+from polarkit.storage.files import read_json
 from scripts import score
 
 TRANSFORMERS = {
@@ -173,7 +173,7 @@ def test_a_backbone_a_teacher_and_data_may_be_hub_ids(hub, commands, home, tmp_p
     run(train, *commands["tfidf"], *push_as("tfidf"))
     refs = ["--model", f"bob/encoder@{first}", "--data", "bob/posts", "--teacher", "alice/tfidf"]
     run(train, "--task", "polartype", *refs, "--max_steps", 2, "--output_dir", tmp_path / "run", *push_as("student"))
-    assert 'base_model: "bob/encoder"' in pushed_card(hub, "student")
+    assert "\nbase_model: bob/encoder\n" in pushed_card(hub, "student")
 
 
 @pytest.mark.parametrize(("token", "status"), [("hf_expired", 401), ("hf_alice_read", 403)])

@@ -7,8 +7,8 @@ from running import probabilities, read, stored, trained
 from tiny import FILLER, tiny_backbone
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from polarkit.combining.calibration import calibrate, fit_calibration
-from polarkit.combining.rows import Languages
+from polarkit.ensembling.calibration import calibrate, fit_calibration
+from polarkit.ensembling.fit_data import Languages
 from polarkit.training import head
 
 SHARES = {"cuea": 0.8, "cueb": 0.3}
@@ -42,8 +42,8 @@ def test_soft_targets_are_learned_as_shares_and_hard_ones_as_labels(votes, tmp_p
 @pytest.mark.parametrize("lora", [None, True])
 @pytest.mark.parametrize("task", [{"labels": "rude"}, {"labels": "rude,kind"}, {"task": "implicitness"}], ids=str)
 def test_the_saved_model_gives_the_calibrated_probabilities(votes, tmp_path, monkeypatch, task, lora):
-    seen, fold_in = [], head.calibrate
-    monkeypatch.setattr(head, "calibrate", lambda *given: seen.extend(given[1:]) or fold_in(*given))
+    seen, fold_in = [], head.fold_in_calibration
+    monkeypatch.setattr(head, "fold_in_calibration", lambda *given: seen.extend(given[1:]) or fold_in(*given))
     base = tiny_backbone(tmp_path / "model", initializer_range=0.2)
     run = trained(tmp_path / "run", data=votes, model=base, **task, lora=lora, max_steps=15)
     task, raw, shares = seen
@@ -61,5 +61,5 @@ def test_the_saved_model_gives_the_calibrated_probabilities(votes, tmp_path, mon
     texts = pd.read_csv(votes / "validation.csv").text.tolist()
     for model in models:
         logits = model.eval()(**AutoTokenizer.from_pretrained(run)(texts, return_tensors="pt")).logits.detach()
-        prob = logits.sigmoid() if task.kind == "independent" else logits.softmax(1)
+        prob = logits.sigmoid() if task.label_type == "independent" else logits.softmax(1)
         np.testing.assert_allclose(prob[:, -len(task.labels) :], wanted, atol=1e-5)

@@ -6,7 +6,7 @@ import numpy as np
 from random_splits import random_split
 from running import read
 
-from polarkit.intervals import estimate_splits
+from polarkit.evaluation.intervals import estimate_splits
 from polarkit.reports.terminal import LEGEND, NO_GOLD, comparison_table, score_table
 from polarkit.tasks import TASKS
 

@@ -9,20 +9,23 @@ from sklearn.linear_model import LogisticRegression
 
 from polarkit.data.posts import Posts
 from polarkit.errors import UserError
-from polarkit.models import forest, ngrams, search, svm, tfidf
-from polarkit.models.logistic import balance, fit_logistic
+from polarkit.models.classic import grid_search, ngrams
+from polarkit.models.classic.logistic import balance, fit_logistic
+from polarkit.models.kind import Examples
+from polarkit.models.kinds import forest, svm, tfidf
+from polarkit.registry import MODEL_KINDS
 from polarkit.tasks import TASKS, custom_task
 
 TASK = custom_task(("fruit", "metal"))
 CUES = ("banana", "copper", "violin")
 FILLER = ("the", "one", "quiet", "river", "walks", "under", "seven", "clouds", "today", "again", "north", "paper")
-KINDS = pytest.mark.parametrize("kind", [tfidf, svm, forest], ids=["tfidf", "svm", "forest"])
+KINDS = pytest.mark.parametrize("kind", ["tfidf", "svm", "forest"])
 
 
 @pytest.fixture(autouse=True)
 def small_search(monkeypatch):
     monkeypatch.setattr(forest, "TREES", 8)
-    monkeypatch.setattr(search, "FOLDS", 3)
+    monkeypatch.setattr(grid_search, "FOLDS", 3)
 
 
 def make_posts(gold, langs="eng", seed=0):
@@ -37,8 +40,9 @@ def coins(rows, labels=2, seed=0):
     return np.random.default_rng(seed).random((rows, labels)) < 0.3
 
 
-def fit(kind, posts, targets=None, task=TASK):
-    return kind.fit(posts, list(posts.texts), posts.gold if targets is None else np.float32(targets), task, 0)
+def fit(kind, posts, targets=None, task=TASK, texts=None):
+    targets = posts.gold if targets is None else np.float32(targets)
+    return MODEL_KINDS[kind].fit(Examples(task, posts, list(texts or posts.texts), targets, 0, True))
 
 
 def score(model, posts):
@@ -94,7 +98,7 @@ def test_a_member_learns_and_reloads_without_pickle_or_text(kind, tmp_path):
     assert prob.dtype == np.float32
     assert ((prob >= 0.5) == test.gold).mean() > 0.95
     model.save(tmp_path)
-    np.testing.assert_array_equal(score(kind.load(tmp_path, TASK), test), prob)
+    np.testing.assert_array_equal(score(MODEL_KINDS[kind].load_estimator(tmp_path, TASK), test), prob)
     np.testing.assert_array_equal(score(fit(kind, train), test), prob)
     np.testing.assert_allclose(score(model, test.take(slice(7, 8))), prob[7:8], atol=1e-6)
     assert score(model, test.take(slice(0))).shape == (0, 2)
@@ -125,7 +129,7 @@ def test_unknown_cells_are_not_negatives_and_votes_count(kind):
 def test_degenerate_data_gives_probabilities(kind, texts):
     posts = make_posts(np.zeros((len(texts), 3)))
     targets = np.tile(np.float32([0, 1, np.nan]), (len(texts), 1))
-    model = kind.fit(posts, texts, targets, custom_task(("never", "always", "unknown")), 0)
+    model = fit(kind, posts, targets, custom_task(("never", "always", "unknown")), texts)
     prob = model.score(["", "same", "新 😀"], np.array(["eng", "und", "zho"], object))
     assert np.isfinite(prob).all()
     assert (prob[:, 0] < 0.5).all()
@@ -138,7 +142,7 @@ def test_a_language_has_its_own_model_where_it_has_labels_and_else_the_pooled_on
     spanish = posts.langs == "spa"
     targets[spanish] = np.c_[1 - targets[spanish, 0], np.full(spanish.sum(), np.nan)]
     langs = np.array(["eng", "spa", "ita", "deu", "und"], object)
-    english, spanish, rare, unseen, unknown = fit(tfidf, posts, targets).score(["the banana copper"] * 5, langs)
+    english, spanish, rare, unseen, unknown = fit("tfidf", posts, targets).score(["the banana copper"] * 5, langs)
     assert english[0] > 0.5 > spanish[0]
     assert spanish[1] == unknown[1] > 0.5
     np.testing.assert_array_equal([rare, unseen], [unknown, unknown])
@@ -146,20 +150,20 @@ def test_a_language_has_its_own_model_where_it_has_labels_and_else_the_pooled_on
 
 def test_the_search_picks_characters_for_a_script_without_spaces():
     posts = make_posts(coins(90))
-    model = svm.fit(posts, [text.replace(" ", "") for text in posts.texts], posts.gold, TASK, 0)
+    model = fit("svm", posts, texts=[text.replace(" ", "") for text in posts.texts])
     assert model.search["best"]["features"] == "characters"
-    assert len(model.search["trials"]) == 2 * len(svm.LEARNER.grid)
+    assert len(model.search["trials"]) == 2 * len(svm.Svm.grid)
 
 
 def test_a_damaged_file_is_named(tmp_path):
     (tmp_path / tfidf.WEIGHTS).write_bytes(b"not weights")
     with pytest.raises(UserError, match=r"tfidf\.safetensors is damaged"):
-        tfidf.load(tmp_path, TASK)
+        MODEL_KINDS["tfidf"].load_estimator(tmp_path, TASK)
 
 
 def test_accents_count_the_same_however_they_are_stored():
     from polarkit.data.copies import text_keys
-    from polarkit.models.ngrams import count_ngrams
+    from polarkit.models.classic.ngrams import count_ngrams
 
     composed, apart = "la canci\u00f3n del a\u00f1o", "la cancio\u0301n del an\u0303o"
     assert (count_ngrams([composed]) != count_ngrams([apart])).nnz == 0

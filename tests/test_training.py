@@ -10,7 +10,7 @@ from transformers import pipeline
 
 import polarkit
 from polarkit.tasks import TASKS
-from polarkit.training.learner import Learner
+from polarkit.training.trainer import NetworkTrainer
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +20,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory, data):
-    model = tiny_backbone(tmp_path_factory.mktemp("model"), dropout=0.0, word_head=True)
+    model = tiny_backbone(tmp_path_factory.mktemp("model"), dropout=0.0, mlm_head=True)
     return {"task": "polar", "data": data, "model": model, "max_steps": 12, "logging_steps": 1}
 
 
@@ -78,13 +78,13 @@ def test_the_path_and_the_batch_size_change_nothing(job, tmp_path, options, othe
 def test_the_loop_takes_the_steps_of_a_textbook_one(job, tmp_path, monkeypatch):
     import copy
 
-    seen, start = {}, Learner.__init__
+    seen, start = {}, NetworkTrainer.__init__
 
-    def remember(learner, *arguments):
-        start(learner, *arguments)
-        seen.update(model=copy.deepcopy(learner.model), feed=learner.feed, posts=learner.job.train)
+    def remember(trainer, *arguments):
+        start(trainer, *arguments)
+        seen.update(model=copy.deepcopy(trainer.model), source=trainer.source, posts=trainer.fold.train)
 
-    monkeypatch.setattr(Learner, "__init__", remember)
+    monkeypatch.setattr(NetworkTrainer, "__init__", remember)
     options = {"task": "polartype", "loss": "weighted", "layer_decay": 1, "head_lr_multiplier": 1, "weight_decay": 0.1}
     options |= {"per_device_train_batch_size": 32, "learning_rate": 3e-3, "max_steps": 10, "max_grad_norm": 0.05}
     run = trained(tmp_path / "run", **job | options)
@@ -95,7 +95,7 @@ def test_the_loop_takes_the_steps_of_a_textbook_one(job, tmp_path, monkeypatch):
     optimizer = torch.optim.AdamW([{"params": groups[0]}, {"params": groups[1], "weight_decay": 0}], weight_decay=0.1)
     criterion = torch.nn.BCEWithLogitsLoss(pos_weight=(1 - gold).sum(0) / gold.sum(0))
     curve = []
-    for rows, factor in zip(seen["feed"].plan.steps, [1, *np.arange(9, 0, -1) / 9], strict=True):
+    for rows, factor in zip(seen["source"].schedule.steps, [1, *np.arange(9, 0, -1) / 9], strict=True):
         for group in optimizer.param_groups:
             group["lr"] = 3e-3 * factor
         inputs = tokenizer(posts.texts[rows].tolist(), padding=True, return_tensors="pt")
@@ -111,15 +111,15 @@ def test_the_loop_takes_the_steps_of_a_textbook_one(job, tmp_path, monkeypatch):
 
 
 def test_the_best_epoch_is_saved_and_patience_ends_the_run(job, tmp_path, monkeypatch):
-    validate, kept = Learner.validate, []
+    validate, kept = NetworkTrainer.validate, []
 
-    def worse_after_two(learner):
-        split = validate(learner)
+    def worse_after_two(trainer):
+        split = validate(trainer)
         kept.append(split.prob.copy())
         split.prob[:] = np.abs(split.gold - (0.1 if len(kept) == 2 else 0.9))
         return split
 
-    monkeypatch.setattr(Learner, "validate", worse_after_two)
+    monkeypatch.setattr(NetworkTrainer, "validate", worse_after_two)
     monkeypatch.setattr("polarkit.training.base_rates.FEW_EXAMPLES", 0)
     run = trained(tmp_path / "run", **job | {"max_steps": None}, num_train_epochs=9, patience=2, tokens_per_step=1024)
     assert len(kept) == 4
@@ -210,7 +210,7 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(job, tmp_path, options, m
 
 
 def test_running_out_of_memory_names_the_flag(job, tmp_path, monkeypatch):
-    monkeypatch.setattr("polarkit.models.network.packed_layer", lambda *_: torch.empty(2**50))
+    monkeypatch.setattr("polarkit.models.neural.network.packed_layer", lambda *_: torch.empty(2**50))
     with pytest.raises(SystemExit, match=r"Out of memory.*--max_tokens_per_batch"):
         trained(tmp_path / "run", **job)
 

@@ -10,8 +10,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import NllbTokenizer, PreTrainedTokenizerFast, T5Config, T5ForConditionalGeneration
 
 from polarkit.data.corpus import load_corpus
-from polarkit.data.flags import add_corpus_flags
 from polarkit.errors import UserError
+from polarkit.settings.config import DataOptions
+from polarkit.settings.flags import add_flags, config_from
 from scripts import translate
 
 GERMAN = {"cat": "Katze", "dog": "Hund"}
@@ -60,8 +61,8 @@ def pets(tmp_path):
 
 def corpus_of(*argv):
     parser = argparse.ArgumentParser()
-    add_corpus_flags(parser)
-    return load_corpus(parser.parse_args(argv))
+    add_flags(parser, DataOptions)
+    return load_corpus(config_from(parser.parse_args(argv), DataOptions))
 
 
 @pytest.mark.parametrize(("labels", "name"), [("feline", "de.csv"), ("animal", "de.parquet"), ("traits", "de.jsonl")])

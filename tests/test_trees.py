@@ -4,8 +4,8 @@ from scipy import sparse
 from sklearn.ensemble import RandomForestClassifier
 
 from polarkit.errors import UserError
-from polarkit.models import trees
-from polarkit.models.trees import Forest
+from polarkit.models.classic import trees
+from polarkit.models.classic.trees import Forest
 
 
 @pytest.mark.parametrize("seed", range(8))

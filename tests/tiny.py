@@ -45,7 +45,7 @@ FAMILIES = {
 }
 
 
-def tiny_backbone(folder, family="xlm-roberta", dropout=0.1, dtype=None, word_head=False, **changes):
+def tiny_backbone(folder, family="xlm-roberta", dropout=0.1, dtype=None, mlm_head=False, **changes):
     """A pretrained-looking folder: a body without a head, and a tokenizer that knows words and single characters."""
     import tokenizers
     import torch
@@ -69,7 +69,7 @@ def tiny_backbone(folder, family="xlm-roberta", dropout=0.1, dtype=None, word_he
         if "drop" in name and isinstance(value, float):
             setattr(config, name, dropout)
     torch.manual_seed(0)
-    auto = transformers.AutoModelForMaskedLM if word_head else transformers.AutoModel
+    auto = transformers.AutoModelForMaskedLM if mlm_head else transformers.AutoModel
     auto.from_config(config).to(dtype or torch.float32).save_pretrained(folder)
     return Path(folder)
 

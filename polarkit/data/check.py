@@ -7,8 +7,7 @@ from itertools import combinations
 import numpy as np
 
 from polarkit.data.corpus import Corpus
-from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts
-from polarkit.data.splits import encode
+from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, language_codes
 from polarkit.data.tables import aligned, listing
 from polarkit.errors import UserError
 
@@ -28,7 +27,7 @@ def describe(corpus: Corpus, truncated: Mapping[str, int] | None = None) -> str:
     for counts, kind in ((positives, "positives"), (negatives, "negatives")):
         if lacking := [label for label, count in zip(task.labels, counts, strict=True) if not count]:
             findings.append(f"No {kind} in train, so nothing can be learnt for: {listing(lacking)}.")
-    langs, codes = encode(corpus.train.langs)
+    langs, codes = language_codes(corpus.train.langs)
     ones, known = _counts(corpus.train, codes, len(langs))
     if len(langs) > 1 and (cells := np.argwhere((ones == 0) & (known > 0) & (positives > 0)).tolist()):
         findings.append(f"No positives in train for: {listing(f'{langs[i]} {task.labels[j]}' for i, j in cells)}.")
@@ -47,7 +46,7 @@ def describe(corpus: Corpus, truncated: Mapping[str, int] | None = None) -> str:
 
     sizes = ", ".join(f"{len(posts):,} {name}" for name, posts in splits.items())
     kinds = {"binary": "one binary label", "exclusive": f"{len(task.labels)} exclusive classes"}
-    title = f"Data check: {sizes} rows; {kinds.get(task.kind, f'{len(task.labels)} independent labels')}"
+    title = f"Data check: {sizes} rows; {kinds.get(task.label_type, f'{len(task.labels)} independent labels')}"
     tables = [*_label_table(corpus), "", *_language_table(corpus, splits)]
     return "\n".join([title, "", *tables, "", *(f"- {finding}" for finding in findings)])
 
@@ -125,7 +124,7 @@ def _label_table(corpus: Corpus) -> list[str]:
 
 
 def _language_table(corpus: Corpus, splits: dict[str, Posts]) -> list[str]:
-    langs, codes = encode(np.concatenate([posts.langs for posts in splits.values()]))
+    langs, codes = language_codes(np.concatenate([posts.langs for posts in splits.values()]))
     by_split = np.split(codes, np.cumsum([len(posts) for posts in splits.values()])[:-1])
     sizes = np.stack([np.bincount(part, minlength=len(langs)) for part in by_split], axis=1)
     ones, known = (counts[:, :MOST_COLUMNS] for counts in _counts(corpus.train, by_split[0], len(langs)))

@@ -1,37 +1,31 @@
 """The rows of a training run: read, split and sampled so that runs on the same data can be ensembled."""
 
-import argparse
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from polarkit.data.copies import copy_groups
-from polarkit.data.download import REPOSITORY, polar_folder
-from polarkit.data.flags import Columns
 from polarkit.data.formats import ROWS_PER_CHUNK
 from polarkit.data.ids import given_ids
 from polarkit.data.labels import has_label, infer_task, voted_labels
-from polarkit.data.languages import POLAR_ID, WITHOUT_MANIFESTATIONS, normalise
-from polarkit.data.layouts import SPLIT_NAMES, files_to_score, files_to_train, locate, subtask_folders
+from polarkit.data.languages import normalise
+from polarkit.data.layouts import SPLIT_NAMES, Location, files_to_score, files_to_train, locate, subtask_folders
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, concatenate
 from polarkit.data.sources import Reader, file_tables, in_languages, label_names, merge_subtasks, no_rows, read_tables
 from polarkit.data.splits import assign_folds, sample, stratify
-from polarkit.data.tables import Table, listing, plain
+from polarkit.data.tables import Table, canonical, listing
 from polarkit.errors import UserError
-from polarkit.tasks import TASKS, Task
+from polarkit.registry import SHARED_TASKS
+from polarkit.settings.config import DataOptions, ReadOptions
+from polarkit.settings.values import Source
+from polarkit.tasks import OWN_DATA, TASKS, Task
 
 VALIDATION_SHARE = 0.15
-POLAR_CREDIT = (
-    f"POLAR (SemEval-2026 Task 9, {REPOSITORY}), by its organisers and their annotators, with Polish texts from "
-    "BAN-PL. Its README says CC BY and its licence file says CC BY-NC-SA 4.0. The stricter is followed here: "
-    "non-commercial use, with credit, shared alike."
-)
 
 
 @dataclass(frozen=True)
@@ -48,7 +42,7 @@ class Corpus:
     extra: Posts | None = None
     # The three splits before sampling.
     unsampled: tuple[Posts, ...] = ()
-    # Train and validation as all four POLAR tasks see them: with twelve labels, and rows that this task has none for.
+    # Train and validation as a shared task's joint task sees them: with all labels, and rows this task has none for.
     shared: tuple[Posts, ...] = ()
     # What loading did to the rows, for the data check.
     notes: tuple[str, ...] = ()
@@ -76,7 +70,7 @@ class Corpus:
     def folds(self, posts: Posts, k: int) -> np.ndarray:
         """The fold of each of `posts`, which are `train`, or `train` followed by `validation`.
 
-        Unlike `assign_folds(posts, k)`, this gives a row the same fold in all four POLAR tasks.
+        Unlike `assign_folds(posts, k)`, this gives a row the same fold in all the tasks of a shared task.
         """
         if not self.shared:
             return assign_folds(posts, k)
@@ -93,85 +87,79 @@ def _among(values: np.ndarray, wanted: set[str]) -> np.ndarray:
     return np.fromiter(map(wanted.__contains__, values), bool, len(values))
 
 
-def load_corpus(args: argparse.Namespace) -> Corpus:
-    if bool(args.task) == bool(args.labels):
+def load_corpus(options: DataOptions) -> Corpus:
+    if bool(options.task) == bool(options.labels):
         raise UserError("Pass either --task for a shared task, or --labels with the label columns of your own --data.")
-    named = TASKS.get(args.task)
-    is_polar = named is not None and named.campaign == "polar"
-    if not args.data and not is_polar:
-        raise UserError("Pass --data with a file, a folder of splits or a Hub dataset. Only POLAR is downloaded.")
-    columns = Columns.from_args(args)
-    path = locate(args.data, columns) if args.data else polar_folder()
-    task, read_as, splits = _read_splits(path, named, columns, args)
+    named = TASKS[options.task] if options.task else None
+    rules = named.rules if named else OWN_DATA
+    path = locate(options.data, options) if options.data else rules.download()
+    task, read_as, splits = _read_splits(path, named, options)
     splits = [replace(posts, copies=own) for posts, own in zip(splits, copy_groups(splits), strict=True)]
-    source = args.data or "The POLAR data"
+    source = options.data or f"The {rules.title} data"
 
     notes: list[str] = []
     train, validation, test = splits
-    if missing := [code for code in columns.languages or () if normalise(code) not in set(train.langs)]:
-        raise no_rows(source, replace(columns, languages=tuple(missing)))
+    if missing := [code for code in options.languages or () if normalise(code) not in set(train.langs)]:
+        raise no_rows(source, replace(options, languages=tuple(missing)))
     train = _usable(train, "train", notes)
-    if not named and task.kind != "exclusive" and np.isnan(splits[0].gold).any():
+    if not named and task.label_type != "exclusive" and np.isnan(splits[0].gold).any():
         notes.append("Blank label cells count as unknown. If they mean that the label is absent, pass --blank_is_zero.")
     if not _labelled(_narrow(train, read_as, task)).any():
         raise UserError(f"{source} has no training row with both a text and a value in {listing(label_names(task))}.")
     if len(validation) and not _labelled(_narrow(validation, read_as, task)).any():
         notes.append(f"The {len(validation):,} validation rows have no labels, so they are not used.")
         validation = validation.take(slice(0))
-    if args.test_share and len(test):
+    if options.test_share and len(test):
         raise UserError(f"{source} has a test split already. Drop --test_share.")
-    shares = {"validation": 0 if len(validation) else VALIDATION_SHARE, "test": args.test_share}
+    shares = {"validation": 0 if len(validation) else VALIDATION_SHARE, "test": options.test_share}
     if shares := {name: share for name, share in shares.items() if share}:
         parts = stratify(train, [1 - sum(shares.values()), *shares.values()])
         made = {name: train.take(parts == part) for part, name in enumerate(shares, 1)}
         train, validation, test = train.take(parts == 0), made.get("validation", validation), made.get("test", test)
         notes.append(f"Split off {' and '.join(made)}, by label and language, with copies and groups together.")
 
-    # Rows are chosen before the labels are narrowed to the task's, so that all POLAR tasks choose the same.
+    # Rows are chosen before the labels are narrowed to the task's, so that a shared task's tasks choose the same.
     unsampled = train, validation, test
-    limits = args.max_train_samples, args.max_eval_samples, args.max_eval_samples
+    limits = options.max_train_samples, options.max_eval_samples, options.max_eval_samples
     sampled = [sample(posts, limit) for posts, limit in zip(unsampled, limits, strict=True)]
     train, validation, test = (_narrow(posts, read_as, task) for posts in sampled)
     train = _usable(train, "train", notes)
-    extra = _usable(_read_extra(args.extra_train, task, columns), "extra", notes) if args.extra_train else None
+    extra = _usable(_read_extra(options.extra_train, task, options), "extra", notes) if options.extra_train else None
     fingerprint = _fingerprint([train, validation, test, *([] if extra is None else [extra])])
-    shared = tuple(sampled[:2]) if is_polar else ()
+    shared = tuple(sampled[:2]) if rules.joint_task else ()
     credit = _credit(task, train)
     return Corpus(task, train, validation, test, credit, fingerprint, extra, unsampled, shared, tuple(notes))
 
 
-def _read_splits(
-    path: Path, task: Task | None, columns: Columns, args: argparse.Namespace
-) -> tuple[Task, Task, list[Posts]]:
+def _read_splits(path: Location, task: Task | None, options: DataOptions) -> tuple[Task, Task, list[Posts]]:
     """The task, the task whose labels were read, and train, validation and test."""
-    is_polar = task is not None and task.campaign == "polar"
-    names = args.labels or label_names(task)
-    subtasks = subtask_folders(path) if is_polar else {}
-    for part in task.parts if task and subtasks else ():
-        if part.number not in subtasks:
-            raise UserError(
-                f"{path} has no folder subtask{part.number}, which holds the labels of {part.name}. Add it."
-            )
+    rules = task.rules if task else OWN_DATA
+    names = options.labels or label_names(task)
+    subtasks = subtask_folders(path) if rules.has_subtask_folders else {}
+    if task and subtasks and (lacking := [own for own in task.subtasks if own.number not in subtasks]):
+        raise UserError(
+            f"{path} has no folder subtask{lacking[0].number}, which holds the labels of {lacking[0].name}. Add it."
+        )
     tables: dict[tuple[str, int], list[Table]] = {}
     for number, folder in (subtasks or {0: path}).items():
-        for split, files in files_to_train(folder, columns).items():
-            tables[split, number] = list(file_tables(files, folder, columns, names))
+        for split, files in files_to_train(folder, options).items():
+            tables[split, number] = list(file_tables(files, folder, options, names))
     if not any(found for (split, _), found in tables.items() if split == "train"):
-        raise no_rows(path, columns)
-    task = task or infer_task(names, [table for found in tables.values() for table in found], args.label_format)
-    read_as = TASKS["polar"] if is_polar else task
+        raise no_rows(path, options)
+    task = task or infer_task(names, [table for found in tables.values() for table in found], options.label_format)
+    read_as = rules.joint_task or task
 
     layers: dict[str, list[Posts]] = {"train": [], "validation": [], "test": []}
     said: set[str] = set()
     for (split, number), found in tables.items():
-        posts = Reader(read_as, columns, checked=task, said=said).whole(found)
-        _require_labels(found, [part for part in task.parts if number in (0, part.number)], split == "train")
+        posts = Reader(read_as, options, checked=task, said=said).whole(found)
+        _require_labels(found, [own for own in task.subtasks if number in (0, own.number)], split == "train")
         layers[split] += [concatenate(posts)] if posts else []
     nothing = layers["train"][0].take(slice(0))
     merged = [merge_subtasks(posts or [nothing], path) for posts in layers.values()]
     if len(tables) == 1 and (stated := _stated_splits(*tables.values())) is not None:
         merged = [merged[0].take(stated == split) for split in layers]
-    return task, read_as, [posts.take(in_languages(posts, columns)) for posts in merged]
+    return task, read_as, [posts.take(in_languages(posts, options)) for posts in merged]
 
 
 def _stated_splits(tables: Sequence[Table]) -> np.ndarray | None:
@@ -189,31 +177,31 @@ def _stated_splits(tables: Sequence[Table]) -> np.ndarray | None:
     return np.array([splits[cell] for column in cells for cell in column], object)
 
 
-def _require_labels(tables: Sequence[Table], parts: Sequence[Task], for_training: bool) -> None:
+def _require_labels(tables: Sequence[Table], subtasks: Sequence[Task], for_training: bool) -> None:
     """A misspelt label column must not pass for a column of unknown labels."""
     # A file's last table has its fullest header.
     for table in {table.file: table for table in tables}.values():
-        for part in parts:
-            missing = [name for name in label_names(part) if not has_label(table, name)]
-            unannotated = part == TASKS["polarmanifest"] and table.language in WITHOUT_MANIFESTATIONS
-            if missing and (len(missing) < len(label_names(part)) or (for_training and not unannotated)):
-                remedy = f"Add it, or check {'--task' if part.campaign else '--labels'}."
+        for subtask in subtasks:
+            missing = [name for name in label_names(subtask) if not has_label(table, name)]
+            annotated = subtask.rules.is_annotated(subtask, table.language)
+            if missing and (len(missing) < len(label_names(subtask)) or (for_training and annotated)):
+                remedy = f"Add it, or check {'--task' if subtask.shared_task else '--labels'}."
                 if voted := voted_labels(table):
                     remedy += f" Annotators' columns are averaged under the names: {listing(voted, 30)}."
                 table.require(missing[0], remedy)
 
 
-def _read_extra(source: str, task: Task, columns: Columns) -> Posts:
+def _read_extra(source: Source, task: Task, options: ReadOptions) -> Posts:
     # scripts/translate.py writes UTF-8 and the usual names, whatever the flags say of the main data.
-    path = locate(source, Columns())
-    tables = list(file_tables(files_to_score(path, Columns()), path, Columns(), label_names(task)))
+    path = locate(source, ReadOptions())
+    tables = list(file_tables(files_to_score(path, ReadOptions()), path, ReadOptions(), label_names(task)))
     if not tables:
-        raise no_rows(source, Columns())
-    _require_labels(tables, task.parts, for_training=len(task.parts) == 1)
+        raise no_rows(source, ReadOptions())
+    _require_labels(tables, task.subtasks, for_training=len(task.subtasks) == 1)
     parts = []
-    reader = Reader(task, columns, unique_ids=False, checked=task)
+    reader = Reader(task, options, unique_ids=False, checked=task)
     for table in tables:
-        reader.columns = replace(_columns_in(table, columns), group_column=None)
+        reader.options = replace(_columns_in(table, options), group_column=None)
         posts = reader.convert(table)
         origin = table.find("source_id")
         origins = np.array(given_ids(table, origin), object) if origin else posts.ids
@@ -221,28 +209,28 @@ def _read_extra(source: str, task: Task, columns: Columns) -> Posts:
     return concatenate(parts)
 
 
-def _columns_in(table: Table, columns: Columns) -> Columns:
+def _columns_in(table: Table, options: ReadOptions) -> ReadOptions:
     """The flags describe --data. Another file need not have the columns that they name."""
-    named = {role: getattr(columns, role) for role in ("text_column", "id_column", "language_column", "group_column")}
-    absent = [role for role, name in named.items() if name and plain(name) != "none" and not table.find(name)]
+    named = {role: getattr(options, role) for role in ("text_column", "id_column", "language_column", "group_column")}
+    absent = [role for role, name in named.items() if name and canonical(name) != "none" and not table.find(name)]
     unset: dict[str, Any] = dict.fromkeys(absent)
-    return replace(columns, **unset)
+    return replace(options, **unset)
 
 
-def read_unlabelled(source: str, corpus: Corpus, columns: Columns) -> Posts:
+def read_unlabelled(source: Source, corpus: Corpus, options: ReadOptions) -> Posts:
     """Texts for a teacher to label, without those in another language than --languages or in a held-out group."""
-    wanted = {UNKNOWN_LANGUAGE, *map(normalise, columns.languages or ())}
-    reader, parts = Reader(None, columns, unique_ids=False), []
+    wanted = {UNKNOWN_LANGUAGE, *map(normalise, options.languages or ())}
+    reader, parts = Reader(None, options, unique_ids=False), []
     held_out = _groups_of(corpus.unsampled[1:])
     # A file is read whole, because its references to context may point anywhere in it.
-    for _, pieces in groupby(read_tables(source, columns), lambda table: table.file):
+    for _, pieces in groupby(read_tables(source, options), lambda table: table.file):
         tables = list(pieces)
-        reader.columns = _columns_in(tables[0], columns)
+        reader.options = _columns_in(tables[0], options)
         posts = reader.whole(tables)[0]
-        kept = _has_text(posts) & (_among(posts.langs, wanted) if columns.languages else True)
+        kept = _has_text(posts) & (_among(posts.langs, wanted) if options.languages else True)
         parts.append(posts.take(kept if posts.groups is None else kept & ~_among(posts.groups, held_out)))
     if not sum(map(len, parts)):
-        raise no_rows(source, columns)
+        raise no_rows(source, options)
     posts = concatenate(parts)
     unknown = np.full((len(posts), len(corpus.task.labels)), np.nan, np.float32)
     # Only --extra_train names the rows that it came from. Here an id that is also a held-out row's is a coincidence.
@@ -291,14 +279,6 @@ def _fingerprint(splits: Sequence[Posts]) -> str:
 
 
 def _credit(task: Task, train: Posts) -> str | None:
-    # POLAR's ids show where rows come from, whichever task they are used for. But `tel_` could begin anyone's ids.
-    rows = zip(train.ids[:1000], train.langs, strict=False)
-    marks = {(found[1], lang) for name, lang in rows if (found := POLAR_ID.fullmatch(name))}
-    polars_labels = set(task.labels) <= set(TASKS["polar"].labels)
-    if marks and (polars_labels or len(dict(marks)) > 1 or any(prefix == lang for prefix, lang in marks)):
-        return POLAR_CREDIT
-    if task.campaign == "polar":
-        return "Data in POLAR's layout. Any of it that comes from POLAR is under CC BY-NC-SA 4.0."
-    if task.campaign == "detests":
-        return "Data in the layout of DETESTS-Dis (IberLEF 2024). The corpus itself is under its organisers' terms."
-    return None
+    """Another shared task is asked first: if it knows these rows for its own, the task's layout says nothing."""
+    others = [shared for shared in SHARED_TASKS.values() if shared is not task.rules]
+    return next(filter(None, (shared.credit(task, train) for shared in [*others, task.rules])), None)

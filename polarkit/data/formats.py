@@ -17,10 +17,10 @@ import numpy as np
 import pyarrow as pa
 import webencodings
 
-from polarkit.data.flags import Columns
 from polarkit.data.headers import HEAD_ROWS, header_row, known_names
-from polarkit.data.tables import Table, as_text, listing, plain
+from polarkit.data.tables import Table, as_text, canonical, listing
 from polarkit.errors import UserError
+from polarkit.settings.config import ReadOptions
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,7 @@ MAX_TEXT_LENGTH = 1_000_000
 MAX_LINE_LENGTH = 100_000_000
 ROWS_PER_CHUNK = 8192
 CHARACTERS_PER_CHUNK = 2_000_000
+BYTES_PER_BLOCK = 1 << 20
 DELIMITERS = (",", "\t", ";", "|")
 FORMATS = {
     **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
@@ -48,19 +49,19 @@ def format_of(file: Path) -> str | None:
 
 
 def read_file(
-    file: Path, columns: Columns, expected: Collection[str], rows_per_chunk: int = ROWS_PER_CHUNK
+    file: Path, options: ReadOptions, expected: Collection[str], rows_per_chunk: int = ROWS_PER_CHUNK
 ) -> Iterator[Table]:
     """Yield a file's rows in order. `expected` holds the plain names by which its header is recognised."""
     name = "standard input" if file == STDIN else str(file)
-    kind = columns.input_format or format_of(file) or (None if file.suffix else "text")
+    kind = options.input_format or format_of(file) or (None if file.suffix else "text")
     if kind is None:
         raise UserError(f"{name} is not in a format that polarkit reads. Save it as one of: {listing(FORMATS)}.")
     if kind == "parquet":
         return _parquet(file, rows_per_chunk)
     if kind == "workbook":
-        return _workbook(file, columns, expected, rows_per_chunk)
+        return _workbook(file, options, expected, rows_per_chunk)
 
-    lines = _lines(file, name, columns.encoding)
+    lines = _lines(file, name, options.encoding or "utf-8")
     head = _head(lines)
     if not "".join(head).strip() and kind == "csv":
         raise UserError(f"{name} is empty. It needs a header row, then a row for each post.")
@@ -70,13 +71,13 @@ def read_file(
             "utf-16-be. Otherwise save it as UTF-8."
         )
     if kind == "text":
-        kind = _kind_of_text(head, columns, expected)
+        kind = _kind_of_text(head, options, expected)
     if kind == "csv":
-        return _delimited(name, head, lines, columns, expected, rows_per_chunk)
+        return _delimited(name, head, lines, options, expected, rows_per_chunk)
     if kind == "jsonl":
         return _json(name, chain(head, lines), rows_per_chunk)
     texts = ((number, [line.rstrip("\r\n")]) for number, line in enumerate(chain(head, lines), 1))
-    return _grid(name, "line", [columns.text_column or "text"], texts, rows_per_chunk)
+    return _grid(name, "line", [options.text_column or "text"], texts, rows_per_chunk)
 
 
 def _lines(file: Path, name: str, encoding: str) -> Iterator[str]:
@@ -89,7 +90,7 @@ def _lines(file: Path, name: str, encoding: str) -> Iterator[str]:
     count, rest = 0, ""
     with contextlib.nullcontext(sys.stdin.buffer) if file == STDIN else opener(file) as stream:
         try:
-            for block in webencodings.iter_decode(iter(lambda: stream.read(1 << 20), b""), codec, "strict")[0]:
+            for block in webencodings.iter_decode(_blocks(stream), codec, "strict")[0]:
                 # The last line may go on in the next block, if only with the LF of a CRLF.
                 *whole, rest = io.StringIO(rest + block, newline="").readlines()
                 count += len(whole)
@@ -106,6 +107,17 @@ def _lines(file: Path, name: str, encoding: str) -> Iterator[str]:
         yield rest
 
 
+def _blocks(stream: Any) -> Iterator[bytes]:
+    """One call of `read` would go on waiting for a pipe after a signal that came between two of the pipe's pieces."""
+    block = b""
+    while piece := stream.read1(BYTES_PER_BLOCK - len(block)):
+        block += piece
+        if len(block) == BYTES_PER_BLOCK:
+            yield block
+            block = b""
+    yield block
+
+
 def _head(lines: Iterator[str]) -> list[str]:
     """The lines in which to look for a header. They stay in memory, so very long ones end the search."""
     head: list[str] = []
@@ -120,7 +132,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _kind_of_text(head: Sequence[str], columns: Columns, expected: Collection[str]) -> str:
+def _kind_of_text(head: Sequence[str], options: ReadOptions, expected: Collection[str]) -> str:
     """Standard input and .txt files hold a text a line, unless they open with a JSON record or a header."""
     first = next((line for line in head if line.strip()), "")
     with contextlib.suppress(ValueError, RecursionError):
@@ -128,7 +140,7 @@ def _kind_of_text(head: Sequence[str], columns: Columns, expected: Collection[st
             return "jsonl"
     for delimiter in DELIMITERS:
         cells = _cells(first, delimiter)
-        names_text = plain(columns.text_column or "text") in map(plain, cells)
+        names_text = canonical(options.text_column or "text") in map(canonical, cells)
         # Prose puts a space after its commas.
         if len(cells) > 1 and ((names_text and f"{delimiter} " not in first) or known_names(cells, expected) > 1):
             return "csv"
@@ -136,7 +148,12 @@ def _kind_of_text(head: Sequence[str], columns: Columns, expected: Collection[st
 
 
 def _delimited(
-    name: str, head: list[str], lines: Iterator[str], columns: Columns, expected: Collection[str], rows_per_chunk: int
+    name: str,
+    head: list[str],
+    lines: Iterator[str],
+    options: ReadOptions,
+    expected: Collection[str],
+    rows_per_chunk: int,
 ) -> Iterator[Table]:
     def reading(delimiter: str) -> tuple[int, int, int, str]:
         rows = [_cells(line, delimiter) for line in head]
@@ -150,7 +167,7 @@ def _delimited(
         chain(head[start:], lines),
         # With one column, a comma can only be part of the text.
         delimiter=delimiter if width > 1 else "\x1f",
-        quoting=csv.QUOTE_NONE if columns.literal_quotes else csv.QUOTE_MINIMAL,
+        quoting=csv.QUOTE_NONE if options.literal_quotes else csv.QUOTE_MINIMAL,
         skipinitialspace=head[start].count(f"{delimiter} ") == width - 1 > 0,
         strict=True,
     )
@@ -279,17 +296,17 @@ def _parquet(file: Path, rows_per_chunk: int) -> Iterator[Table]:
         raise UserError(f"{file} is not a readable Parquet file ({error}). Export it again.") from None
 
 
-def _workbook(file: Path, columns: Columns, expected: Collection[str], rows_per_chunk: int) -> Iterator[Table]:
+def _workbook(file: Path, options: ReadOptions, expected: Collection[str], rows_per_chunk: int) -> Iterator[Table]:
     from python_calamine import CalamineError, CalamineWorkbook
 
     sheets = {}
     try:
         with CalamineWorkbook.from_path(file) as book:
-            if columns.sheet and columns.sheet not in book.sheet_names:
+            if options.sheet and options.sheet not in book.sheet_names:
                 raise UserError(
-                    f"{file} has no sheet {columns.sheet!r}. Give --sheet one of: {listing(book.sheet_names)}."
+                    f"{file} has no sheet {options.sheet!r}. Give --sheet one of: {listing(book.sheet_names)}."
                 )
-            for title in [columns.sheet] if columns.sheet else book.sheet_names:
+            for title in [options.sheet] if options.sheet else book.sheet_names:
                 cells = book.get_sheet_by_name(title, load_merged_cells=False).to_python(skip_empty_area=False)
                 if rows := [[as_text(cell) for cell in row] for row in cells]:
                     sheets[title] = rows, header_row(rows[:HEAD_ROWS], expected)

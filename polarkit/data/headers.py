@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from polarkit.data.flags import Columns
-from polarkit.data.tables import Table, listing, plain
+from polarkit.data.tables import Table, canonical, listing
 from polarkit.errors import UserError
+from polarkit.settings.config import ReadOptions
 
 _POSTS = ("text", "tweet", "comment", "message", "post", "sentence", "review", "utterance")
 TEXT_NAMES = (*_POSTS, *(f"{post}_text" for post in _POSTS[1:]), "content", "body", "full_text", "texto", "texte")
@@ -15,13 +15,13 @@ LANGUAGE_NAMES = ("lang", "language", "lang_code", "language_code", "locale")
 HEAD_ROWS = 30
 
 
-def expected_names(columns: Columns, others: Iterable[str]) -> frozenset[str]:
-    flags = (columns.text_column, columns.id_column, columns.language_column, columns.group_column)
-    return frozenset(map(plain, (*TEXT_NAMES, *ID_NAMES, *LANGUAGE_NAMES, *others, *filter(None, flags))))
+def expected_names(options: ReadOptions, others: Iterable[str]) -> frozenset[str]:
+    flags = (options.text_column, options.id_column, options.language_column, options.group_column)
+    return frozenset(map(canonical, (*TEXT_NAMES, *ID_NAMES, *LANGUAGE_NAMES, *others, *filter(None, flags))))
 
 
 def known_names(row: Sequence[str], expected: Collection[str]) -> int:
-    return len({name for cell in row if len(cell) < 200 and (name := plain(cell)) in expected})
+    return len({name for cell in row if len(cell) < 200 and (name := canonical(cell)) in expected})
 
 
 def header_row(rows: Sequence[Sequence[str]], expected: Collection[str]) -> int:
@@ -40,26 +40,28 @@ def header_row(rows: Sequence[Sequence[str]], expected: Collection[str]) -> int:
 
 @dataclass(frozen=True)
 class Roles:
+    """The columns of a table that have a meaning besides the labels."""
+
     text: str | None
     id: str | None
     language: str | None
     group: str | None
 
 
-def find_roles(table: Table, columns: Columns, labels: Collection[str], need_text: bool, say: Callable) -> Roles:
+def find_roles(table: Table, options: ReadOptions, labels: Collection[str], need_text: bool, say: Callable) -> Roles:
     """A flag wins, then the role's plain name. Any other choice is announced, and none is made between rivals."""
-    flagged = (columns.text_column, columns.id_column, columns.language_column, columns.group_column)
-    taken = {plain(name) for name in (*labels, *filter(None, flagged))}
+    flagged = (options.text_column, options.id_column, options.language_column, options.group_column)
+    taken = {canonical(name) for name in (*labels, *filter(None, flagged))}
 
     def choose(role: str, given: str | None, usual: Sequence[str], required: bool = False) -> str | None:
         if given is not None:
-            if plain(given) in ("", "none") and not required:
+            if canonical(given) in ("", "none") and not required:
                 return None
             # A prediction table has no text and calls its ids `id`, whatever the flags say of the gold file.
             if need_text or role not in ("text", "id") or table.find(given):
                 return table.require(given, f"Check --{role}_column.")
         found = [column for name in usual if (given or name not in taken) and (column := table.find(name))]
-        if found and plain(found[0]) in (role, usual[0]):
+        if found and canonical(found[0]) in (role, usual[0]):
             return found[0]
         if len(found) == 1:
             say(f"taking the {role} from the column {found[0]!r}. Pass --{role}_column to choose another.")
@@ -75,11 +77,11 @@ def find_roles(table: Table, columns: Columns, labels: Collection[str], need_tex
             say(f"the {role} could be in any of {listing(found)}, so none is used. Pass --{role}_column to choose.")
         return None
 
-    text = choose("text", columns.text_column, TEXT_NAMES, need_text)
+    text = choose("text", options.text_column, TEXT_NAMES, need_text)
     return Roles(
         text,
         # Without texts no ids can be made, so the ones in a prediction table count even under `--id_column none`.
-        choose("id", columns.id_column, ID_NAMES) or (None if text else table.find("id")),
-        choose("language", columns.language_column, LANGUAGE_NAMES),
-        choose("group", columns.group_column, ()),
+        choose("id", options.id_column, ID_NAMES) or (None if text else table.find("id")),
+        choose("language", options.language_column, LANGUAGE_NAMES),
+        choose("group", options.group_column, ()),
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from polarkit.data.tables import Table, listing, plain
+from polarkit.data.tables import Table, canonical, listing
 from polarkit.errors import UserError
 from polarkit.tasks import Task, custom_task
 
@@ -79,8 +79,8 @@ def _items(cell: str, whole: Collection[str]) -> list[str] | None:
     phrases = _phrases(cell)
     if phrases is None or _quoted(cell.strip()):
         return phrases
-    items = [item for phrase in phrases for item in ([phrase] if plain(phrase) in whole else _pieces(phrase))]
-    return [] if [plain(item) for item in items] == ["none"] else items
+    items = [item for phrase in phrases for item in ([phrase] if canonical(phrase) in whole else _pieces(phrase))]
+    return [] if [canonical(item) for item in items] == ["none"] else items
 
 
 def _class(cell: str) -> list[str] | None:
@@ -115,9 +115,9 @@ def _decode(table: Table, column: str, parse: Callable[[str], Any], unknown: Any
 
 def vote_columns(table: Table, label: str) -> list[str]:
     """Columns such as toxic_a1 or Annotator2_toxic."""
-    name = re.escape(plain(label))
+    name = re.escape(canonical(label))
     pattern = re.compile(f"{_VOTER}[_.]{name}|{name}[_.]{_VOTER}")
-    return [column for column in table.header if pattern.fullmatch(plain(column))]
+    return [column for column in table.header if pattern.fullmatch(canonical(column))]
 
 
 def voted_labels(table: Table) -> list[str]:
@@ -136,7 +136,7 @@ def read_columns(
     """Gold and, where there are votes or shares, soft labels. An absent column is unknown."""
     stated = np.full((len(table), len(labels)), np.nan, np.float32)
     voted = stated.copy()
-    has_voters = any(re.search(_VOTER, plain(column)) for column in table.header)
+    has_voters = any(re.search(_VOTER, canonical(column)) for column in table.header)
     for index, label in enumerate(labels):
         if column := table.find(label):
             stated[:, index] = _decode(table, column, _hard if hard else _soft, np.nan, complain)
@@ -151,16 +151,16 @@ def read_columns(
 
 def read_named(table: Table, column: str, task: Task, complain: Complaint) -> np.ndarray:
     """Gold from the one column that names a row's class or lists its labels."""
-    index = {plain(label): position for position, label in enumerate(task.labels)}
+    index = {canonical(label): position for position, label in enumerate(task.labels)}
     unknown = np.full(len(index), np.nan, np.float32)
 
     def parse(cell: str) -> np.ndarray:
-        names = _names(table, column, cell, task.kind == "exclusive", index)
+        names = _names(table, column, cell, task.label_type == "exclusive", index)
         if names is None:
             return unknown
         row = np.zeros_like(unknown)
         with contextlib.suppress(KeyError):
-            row[[index[plain(name)] for name in names]] = 1
+            row[[index[canonical(name)] for name in names]] = 1
             return row
         raise ValueError(f"is not among the labels, which are: {listing(task.labels)}. Correct it or leave it blank")
 
@@ -170,8 +170,8 @@ def read_named(table: Table, column: str, task: Task, complain: Complaint) -> np
 def infer_task(names: Sequence[str], tables: Sequence[Table], label_format: str | None = None) -> Task:
     """The task that `--labels` describes. One column may hold a binary label, class names or label lists."""
     task = _described_task(names, tables, label_format)
-    taken = {"id", *(plain(f"prob_{label}") for label in task.labels)}
-    if clashes := [label for label in task.labels if plain(label) in taken]:
+    taken = {"id", *(canonical(f"prob_{label}") for label in task.labels)}
+    if clashes := [label for label in task.labels if canonical(label) in taken]:
         raise UserError(
             f"{tables[0].file}, column {task.column or clashes[0]!r}: a label can't be named {clashes[0]!r}, "
             "since prediction tables have a column of that name already. Rename it."
@@ -203,9 +203,9 @@ def _described_task(names: Sequence[str], tables: Sequence[Table], label_format:
     for table, column in holders:
         for cell, count in Counter(table.cells(column)).items():
             spellings.update(dict.fromkeys(_names(table, column, cell, exclusive, whole) or (), count))
-        _check_count(len(set(map(plain, spellings))), f"{table.file}, column {column!r} holds")
+        _check_count(len(set(map(canonical, spellings))), f"{table.file}, column {column!r} holds")
     # "Spam" and "spam" are one class, under the commoner spelling.
-    labels = {plain(name): name for name in sorted(spellings, key=lambda name: (spellings[name], name))}
+    labels = {canonical(name): name for name in sorted(spellings, key=lambda name: (spellings[name], name))}
     if len(labels) < (2 if exclusive else 1):
         raise UserError(
             f"{tables[0].file}, column {names[0]!r} has no two classes to tell apart "
@@ -216,7 +216,7 @@ def _described_task(names: Sequence[str], tables: Sequence[Table], label_format:
 
 def in_order(labels: Iterable[str]) -> tuple[str, ...]:
     """Splits depend on the order of the labels, so it must stay as it is: all separators sort as one underscore."""
-    return tuple(sorted(labels, key=lambda label: (re.sub(r"[\s_/-]+", "_", plain(label)), plain(label))))
+    return tuple(sorted(labels, key=lambda label: (re.sub(r"[\s_/-]+", "_", canonical(label)), canonical(label))))
 
 
 def _reading(cells: Collection[str], label_format: str | None, place: str) -> tuple[bool, set[str]]:
@@ -227,12 +227,12 @@ def _reading(cells: Collection[str], label_format: str | None, place: str) -> tu
     if label_format:
         return label_format == "classes", set()
     listed = [_phrases(cell) or [] for cell in cells]
-    pieces = {phrase: frozenset(map(plain, _pieces(phrase))) for phrases in listed for phrase in phrases}
+    pieces = {phrase: frozenset(map(canonical, _pieces(phrase))) for phrases in listed for phrase in phrases}
     company = Counter(piece for own in set(pieces.values()) for piece in own)
     recurs = {phrase: [company[piece] > 1 for piece in own] for phrase, own in pieces.items() if len(own) > 1}
-    entries = {frozenset(map(plain, phrases)) for phrases in listed}
+    entries = {frozenset(map(canonical, phrases)) for phrases in listed}
     uses = Counter(entry for own in entries for entry in own)
-    quoted = {plain(phrase) for cell in cells for phrase in _quoted(cell.strip())}
+    quoted = {canonical(phrase) for cell in cells for phrase in _quoted(cell.strip())}
 
     if any(cell.lstrip().startswith("[") for cell in cells):
         return False, quoted
@@ -240,12 +240,12 @@ def _reading(cells: Collection[str], label_format: str | None, place: str) -> tu
         # The column has another separator. Beside that in one cell, a comma is likelier to be part of a name.
         beside = {entry for own in entries if len(own) > 1 for entry in own}
         unsure = [phrase for phrase in recurs if not all(recurs[phrase])]
-        if doubtful := [phrase for phrase in unsure if plain(phrase) not in beside]:
+        if doubtful := [phrase for phrase in unsure if canonical(phrase) not in beside]:
             raise UserError(
                 f"{place}: {doubtful[0][:60]!r} could be one label, or several. If a comma always separates labels, "
                 'pass --label_format lists. Otherwise write the lists as JSON, such as ["a, b", "c"].'
             )
-        return False, set(map(plain, unsure))
+        return False, set(map(canonical, unsure))
     if any(map(all, recurs.values())):
         return False, set()
     if doubtful := [phrase for phrase in recurs if any(recurs[phrase])]:

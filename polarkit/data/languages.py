@@ -9,19 +9,12 @@ from typing import Any, TypeVar
 
 from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.errors import UserError
+from polarkit.tasks import organisers_languages
 
 Value = TypeVar("Value")
 
-POLAR_LANGUAGES = (
-    *("amh", "arb", "ben", "deu", "eng", "fas", "hau", "hin", "ita", "khm", "mya"),
-    *("nep", "ori", "pan", "pol", "rus", "spa", "swa", "tel", "tur", "urd", "zho"),
-)
-# The form of POLAR's own ids, which begin with the post's language.
-POLAR_ID = re.compile(f"({'|'.join(POLAR_LANGUAGES)})_[0-9a-f]{{32}}")
 LANGUAGE_TAG = re.compile(r"([a-z]{2,3})([-_][a-z0-9]{2,8})*")
-WITHOUT_MANIFESTATIONS = ("ita", "mya", "pol", "rus")
 _SPELLINGS = {
-    **{code: code for code in POLAR_LANGUAGES},
     # ISO has a code for the macrolanguage and another for its standard form. POLAR uses one of each pair.
     **{"ara": "arb", "cmn": "zho", "pes": "fas", "swh": "swa", "ory": "ori", "npi": "nep"},
     **dict.fromkeys(("", "und", "unknown", "none", "null", "nan", "na", "n/a", "-", "?"), UNKNOWN_LANGUAGE),
@@ -41,6 +34,8 @@ def code_of(name: str) -> str | None:
     name = _folded(name)
     if name in _SPELLINGS:
         return _SPELLINGS[name]
+    if name in organisers_languages():
+        return name
     import langcodes
 
     tag = LANGUAGE_TAG.fullmatch(name)

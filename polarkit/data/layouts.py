@@ -4,17 +4,26 @@ import functools
 import logging
 import re
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 
-from polarkit.data.cards import declared_configs, declared_files
-from polarkit.data.flags import Columns
+from polarkit.data.dataset_cards import declared_files, declared_patterns
 from polarkit.data.formats import STDIN, format_of, is_stdin
-from polarkit.data.languages import LANGUAGE_TAG, POLAR_LANGUAGES, code_of, normalise
+from polarkit.data.frames import as_table
+from polarkit.data.languages import LANGUAGE_TAG, code_of, normalise
 from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.data.tables import listing
 from polarkit.errors import UserError
+from polarkit.settings.config import ReadOptions
+from polarkit.settings.values import InMemory, Source
+from polarkit.storage import hub
+from polarkit.tasks import organisers_languages
 
 log = logging.getLogger(__name__)
+
+# A file or folder on this machine, or tables in memory.
+Location = Path | InMemory
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -33,30 +42,31 @@ _EVERYDAY_WORDS = {
 }
 
 
-def locate(source: str, columns: Columns) -> Path:
-    """The local file or folder for a path, `-` or a Hub dataset's id."""
-    path = Path(source).expanduser()
+def locate(source: Source, options: ReadOptions) -> Location:
+    """The local file or folder for a path, `-` or a Hub dataset's id. Tables in memory stay where they are."""
+    if isinstance(source, InMemory):
+        return source
+    path, config = Path(source).expanduser(), options.dataset_config_name
     if is_stdin(path):
         return STDIN
     if not path.exists():
-        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+(@\S+)?", str(source)) or format_of(path) or path.parent.is_dir():
+        if not hub.HUB_ID.fullmatch(str(source)) or format_of(path) or path.parent.is_dir():
             raise UserError(f"{source} does not exist. Give a file, a folder, or a Hub dataset as USER/NAME.")
-        from polarkit.hub import dataset_folder
-
-        path = dataset_folder(str(source))
-    if columns.dataset_config_name and path.is_dir() and not declared_configs(path):
-        for subset in (path / columns.dataset_config_name, path / "data" / columns.dataset_config_name):
+        path = hub.dataset_folder(str(source), lambda card: list(chain(*declared_patterns(card, config).values())))
+    if config and path.is_dir() and not declared_patterns(path, config):
+        for subset in (path / config, path / "data" / config):
             if subset.is_dir():
                 return subset
-        raise UserError(f"{source} has no subfolder {columns.dataset_config_name!r}. Check --dataset_config_name.")
+        raise UserError(f"{source} has no subfolder {config!r}. Check --dataset_config_name.")
     return path
 
 
-def subtask_folders(path: Path) -> dict[int, Path]:
-    """The competition's layout has a folder for each subtask, with the same posts and that subtask's labels."""
-    return {
-        n: folder for n in (1, 2, 3) for name in ("subtask", "subtask_") if (folder := path / f"{name}{n}").is_dir()
-    }
+def subtask_folders(path: Location) -> dict[int, Location]:
+    """A competition's layout may have a folder for each subtask, with the same posts and that subtask's labels."""
+    if isinstance(path, InMemory):
+        return {}
+    names = {f"{name}{number}": number for number in range(1, 10) for name in ("subtask", "subtask_")}
+    return {number: path / name for name, number in names.items() if (path / name).is_dir()}
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -72,8 +82,24 @@ def _data_files(folder: Path) -> list[Path]:
     ]
 
 
-def split_files(path: Path, config: str | None = None) -> dict[str | None, list[Path]]:
-    """The files of each split. Those that belong to none come under None."""
+def split_files(source: Location, config: str | None = None) -> Mapping[str | None, Sequence[Location]]:
+    """The files or tables of each split. Those that belong to none come under None."""
+    return _split_tables(source) if isinstance(source, InMemory) else _split_folder(source, config)
+
+
+def _split_tables(source: InMemory) -> dict[str | None, list[InMemory]]:
+    if not isinstance(source.value, Mapping) or all(as_table(own) is None for own in source.value.values()):
+        return {None: [source]}
+    splits: dict[str | None, list[InMemory]] = {}
+    for name, table in source.value.items():
+        own = InMemory(table, f"{source.keyword}[{str(name)!r}]")
+        splits.setdefault(SPLIT_NAMES.get(str(name).lower()), []).append(own)
+    if list(splits) == [None] and len(splits[None]) > 1:
+        raise UserError(f"The keys of {source} are no splits. Name its tables train, validation and test, or give one.")
+    return splits
+
+
+def _split_folder(path: Path, config: str | None = None) -> dict[str | None, list[Path]]:
     if not path.is_dir():
         return {None: [path]}
     splits: dict[str | None, list[Path]] = {}
@@ -107,7 +133,7 @@ def split_files(path: Path, config: str | None = None) -> dict[str | None, list[
     # A Hub dataset keeps its files in data/ or in a folder for each configuration, and an archive in one top folder.
     inner = [folder for folder in folders if any(format_of(file) for file in folder.rglob("*"))]
     if len(inner) == 1:
-        return split_files(inner[0])
+        return _split_folder(inner[0])
     if inner:
         raise UserError(
             f"{path} holds several sets of data: {listing(folder.name for folder in inner)}. "
@@ -116,32 +142,41 @@ def split_files(path: Path, config: str | None = None) -> dict[str | None, list[
     raise UserError(f"{path} holds no CSV, TSV, JSON Lines, Parquet or xlsx file. Check the path.")
 
 
-def files_to_train(path: Path, columns: Columns) -> dict[str, list[Path]]:
+def files_to_train(path: Location, options: ReadOptions) -> dict[str, Sequence[Location]]:
     """The files of each split. Where no file names a split, all are train."""
-    splits = split_files(path, columns.dataset_config_name)
+    splits = split_files(path, options.dataset_config_name)
     if list(splits) == [None]:
         return {"train": splits[None]}
     if "train" not in splits:
-        raise UserError(f"{path} has no train split. Add train.csv or train/, or give --data a single file.")
+        remedy = (
+            "Add a key train" if isinstance(path, InMemory) else "Add train.csv or train/, or give --data a single file"
+        )
+        raise UserError(f"{path} has no train split. {remedy}.")
     if None in splits:
-        log.warning("note: not reading %s in %s: it is no split.", listing(file.name for file in splits[None]), path)
+        log.warning(
+            "note: not reading %s in %s: it is no split.", listing(_name_in(path, file) for file in splits[None]), path
+        )
     return {split: files for split, files in splits.items() if split}
 
 
-def files_to_score(path: Path, columns: Columns) -> list[Path]:
+def files_to_score(path: Location, options: ReadOptions) -> Sequence[Location]:
     """One split's files. Given all the splits, that is test."""
-    splits = split_files(path, columns.dataset_config_name)
+    splits = split_files(path, options.dataset_config_name)
     if len(splits) == 1:
         return next(iter(splits.values()))
     if "test" not in splits or "train" not in splits:
-        found = listing(files[0].relative_to(path).as_posix() for files in splits.values())
+        found = listing(_name_in(path, files[0]) for files in splits.values())
         raise UserError(f"{path} holds files of different splits ({found}). Give the file or folder of one.")
-    _note_reading_test(path)
+    _note_reading_test(str(path))
     return splits["test"]
 
 
+def _name_in(source: Location, file: Location) -> str:
+    return file.relative_to(source).as_posix() if isinstance(file, Path) and isinstance(source, Path) else str(file)
+
+
 @functools.cache
-def _note_reading_test(path: Path) -> None:
+def _note_reading_test(path: str) -> None:
     """Once, though a folder may be opened first for its header and then for its rows."""
     log.warning("note: %s holds several splits. Reading test.", path)
 
@@ -170,8 +205,8 @@ def is_one_file_a_language(file: Path, given_alone: bool) -> bool:
 
 
 def _is_major(stem: str) -> bool:
-    """Whether it is the code of a language that is in POLAR or has a two-letter code."""
-    if stem in POLAR_LANGUAGES:
+    """Whether it is the code of a language that is in a shared task or has a two-letter code."""
+    if stem in organisers_languages():
         return True
     if not re.fullmatch("[a-z]{2,3}", stem):
         return False

@@ -47,3 +47,17 @@ def concatenate(parts: Sequence[Posts]) -> Posts:
     if "copies" in names and any(part.copies is None for part in parts):
         names.remove("copies")
     return Posts(**{name: np.concatenate([part.column(name) for part in parts]) for name in names})
+
+
+def language_rows(langs: np.ndarray) -> dict[str, np.ndarray]:
+    """The row numbers of each language, in the order of the codes."""
+    names, codes = language_codes(langs)
+    ends = np.cumsum(np.bincount(codes))
+    return dict(zip(names, np.split(np.argsort(codes, kind="stable"), ends)[:-1], strict=True))
+
+
+def language_codes(langs: np.ndarray) -> tuple[list[str], np.ndarray]:
+    """The sorted languages and each row's index among them, without sorting the rows as np.unique would."""
+    listed = list(langs)
+    index = {lang: code for code, lang in enumerate(sorted(set(listed)))}
+    return list(index), np.fromiter(map(index.__getitem__, listed), np.intp, len(listed))

@@ -6,7 +6,6 @@ import regex
 
 from polarkit.data.posts import Posts
 
-PREPARATIONS = ("raw", "clean", "context")
 # Links, pictographs, flags, skin tones and keycaps. A joiner goes only where it follows one of them, because
 # Persian and Indic scripts spell with it.
 LINK = r"(?i:https?://|www\.)\S+"

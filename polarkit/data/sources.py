@@ -1,4 +1,4 @@
-"""The one reader behind training, prediction and scoring: from a file, a folder or a Hub dataset to posts."""
+"""The one reader behind training, prediction and scoring: from files, a Hub dataset or tables to posts."""
 
 import functools
 import logging
@@ -10,17 +10,27 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from polarkit.data import detests
-from polarkit.data.flags import Columns
+from polarkit.data.context import REFERENCES, has_references, with_context
 from polarkit.data.formats import MAX_TEXT_LENGTH, ROWS_PER_CHUNK, read_file
+from polarkit.data.frames import table_of
 from polarkit.data.headers import LANGUAGE_NAMES, expected_names, find_roles
 from polarkit.data.ids import Occurrences, digests, given_ids, hash_ids
 from polarkit.data.labels import Complaint, has_label, read_columns, read_named, refuse
-from polarkit.data.languages import POLAR_ID, code_of, normalise, refuse_slip
-from polarkit.data.layouts import files_to_score, is_one_file_a_language, locate, named_language, subtask_folders
+from polarkit.data.languages import code_of, normalise, refuse_slip
+from polarkit.data.layouts import (
+    Location,
+    files_to_score,
+    is_one_file_a_language,
+    locate,
+    named_language,
+    subtask_folders,
+)
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, concatenate
 from polarkit.data.tables import Table, listing
 from polarkit.errors import UserError
+from polarkit.registry import SHARED_TASKS
+from polarkit.settings.config import ReadOptions
+from polarkit.settings.values import InMemory, Source
 from polarkit.tasks import Task
 
 log = logging.getLogger(__name__)
@@ -28,38 +38,42 @@ log = logging.getLogger(__name__)
 
 def label_names(task: Task | None) -> tuple[str, ...]:
     """The columns that hold a task's gold in a labelled file."""
-    if task is None:
-        return ()
-    if task.column:
-        return (task.column,)
-    return detests.VOTED_COLUMNS if task.metric == "icm" else task.labels
+    return task.rules.label_columns(task) if task else ()
 
 
 def file_tables(
-    files: Sequence[Path], origin: Path, columns: Columns, names: Iterable[str], rows_per_chunk: int = ROWS_PER_CHUNK
+    files: Sequence[Location],
+    origin: Location,
+    options: ReadOptions,
+    names: Iterable[str],
+    rows_per_chunk: int = ROWS_PER_CHUNK,
 ) -> Iterator[Table]:
-    expected = expected_names(columns, names)
-    for flag, given in (("--language", [columns.language or ""]), ("--languages", columns.languages or ())):
+    expected = expected_names(options, names)
+    for flag, given in (("--language", [options.language or ""]), ("--languages", options.languages or ())):
         for name in given:
             refuse_slip(name, flag)
-    wanted = {normalise(code) for code in columns.languages or ()}
+    wanted = {normalise(code) for code in options.languages or ()}
     for file in files:
-        named = UNKNOWN_LANGUAGE if columns.language else named_language(file)
+        if isinstance(file, InMemory):
+            if len(table := table_of(file)):
+                yield replace(table, language=normalise(options.language or UNKNOWN_LANGUAGE))
+            continue
+        named = UNKNOWN_LANGUAGE if options.language else named_language(file)
         trusted = named == UNKNOWN_LANGUAGE or is_one_file_a_language(file, given_alone=file == origin)
         if trusted and wanted and named not in (*wanted, UNKNOWN_LANGUAGE) and file != origin:
             continue
-        for table in read_file(file, columns, expected, rows_per_chunk):
-            if not (trusted or _is_polars_own(table, named)):
+        for table in read_file(file, options, expected, rows_per_chunk):
+            if not (trusted or _ids_show_language(table, named)):
                 named, trusted = UNKNOWN_LANGUAGE, True
-                if not (columns.language_column or any(map(table.find, LANGUAGE_NAMES))):
+                if not (options.language_column or any(map(table.find, LANGUAGE_NAMES))):
                     _note_name_passed_over(file)
-            yield replace(table, language=normalise(columns.language or named))
+            yield replace(table, language=normalise(options.language or named))
 
 
-def _is_polars_own(table: Table, language: str) -> bool:
-    """Such a file's ids bear its name out, wherever it has been copied to."""
-    found = "id" in table.header and POLAR_ID.fullmatch(table.cells("id")[0])
-    return bool(found and found[1] == language)
+def _ids_show_language(table: Table, language: str) -> bool:
+    """The ids of a shared task's file may bear its name out, wherever it has been copied to."""
+    first = table.cells("id")[0] if "id" in table.header else ""
+    return any(shared.language_of_id(first) == language for shared in SHARED_TASKS.values())
 
 
 @functools.cache
@@ -67,10 +81,10 @@ def _note_name_passed_over(file: Path) -> None:
     log.warning("note: the name of %s is not taken for a language. If it is one, pass --language.", file)
 
 
-def read_tables(source: str, columns: Columns, names: Iterable[str] = ()) -> Iterator[Table]:
+def read_tables(source: Source, options: ReadOptions, names: Iterable[str] = ()) -> Iterator[Table]:
     """The raw cells of a file or of one split's folder, in pieces. `names` helps to find a header under a title."""
-    path = _layers(locate(source, columns), None)[0]
-    return file_tables(files_to_score(path, columns), path, columns, names)
+    path = _layers(locate(source, options), None)[0]
+    return file_tables(files_to_score(path, options), path, options, names)
 
 
 class Reader:
@@ -79,7 +93,7 @@ class Reader:
     def __init__(
         self,
         task: Task | None,
-        columns: Columns,
+        options: ReadOptions,
         *,
         need_text: bool = True,
         unique_ids: bool = True,
@@ -87,7 +101,7 @@ class Reader:
         said: set[str] | None = None,
     ) -> None:
         """A cell that is no label is refused in the columns of `checked`. In others it is unknown, with a note."""
-        self.task, self.columns, self.checked = task, columns, checked
+        self.task, self.options, self.checked = task, options, checked
         self.need_text, self.unique_ids = need_text, unique_ids
         self.said = set() if said is None else said
         self.seen_texts, self.seen_ids = Occurrences(), Occurrences()
@@ -98,10 +112,10 @@ class Reader:
             log.warning("note: %s", message)
 
     def convert(self, table: Table) -> Posts:
-        roles = find_roles(table, self.columns, label_names(self.task), self.need_text, self.say)
+        roles = find_roles(table, self.options, label_names(self.task), self.need_text, self.say)
         texts = [""] * len(table)
         if roles.text:
-            texts = checked_texts(table.cells(roles.text), lambda row: table.place(row, roles.text))
+            texts = checked_texts(table.texts(roles.text), lambda row: table.place(row, roles.text))
         langs = self._languages(table, roles.language) if roles.language else [table.language] * len(table)
         groups = np.array([cell.strip() for cell in table.cells(roles.group)], object) if roles.group else None
         ids = self._ids(table, roles.id, texts if roles.text else None)
@@ -115,8 +129,8 @@ class Reader:
         for _, group in groupby(tables, lambda table: table.file):
             pieces = list(group)
             posts = concatenate([self.convert(table) for table in pieces])
-            if self.need_text and detests.has_references(pieces[0]):
-                posts = detests.with_context(posts, pieces)
+            if self.need_text and has_references(pieces[0]):
+                posts = with_context(posts, pieces)
             files.append(posts)
         return files
 
@@ -151,31 +165,30 @@ class Reader:
     def _gold(self, table: Table) -> tuple[np.ndarray, np.ndarray | None]:
         if self.task is None:
             return np.empty((len(table), 0), np.float32), None
-        parts = [self._part(table, part) for part in self.task.parts]
+        parts = [self._subtask_gold(table, subtask) for subtask in self.task.subtasks]
         gold = np.hstack([hard for hard, _ in parts])
         if all(soft is None for _, soft in parts):
             return gold, None
         return gold, np.hstack([hard if soft is None else soft for hard, soft in parts])
 
-    def _part(self, table: Table, task: Task) -> tuple[np.ndarray, np.ndarray | None]:
+    def _subtask_gold(self, table: Table, task: Task) -> tuple[np.ndarray, np.ndarray | None]:
         def overlook(message: str) -> None:
             self.say(f"{message.split('. ')[0]}. Such cells count as unknown.", "unreadable labels")
 
-        complain: Complaint = refuse if self.checked and task in self.checked.parts else overlook
+        complain: Complaint = refuse if self.checked and task in self.checked.subtasks else overlook
         if task.column and (column := table.find(task.column)):
             gold = read_named(table, column, task, complain)
-            return np.nan_to_num(gold) if self.columns.blank_is_zero and task.kind != "exclusive" else gold, None
-        # A prediction table has a column for each class, and the corpus has none for NoStereotype.
-        if task.metric == "icm" and not table.find(task.labels[-1]):
-            return detests.read_implicitness(table, complain)
-        gold, soft = read_columns(table, task.labels, complain, hard=task.campaign == "polar" and self.need_text)
-        if self.columns.blank_is_zero:
+            return np.nan_to_num(gold) if self.options.blank_is_zero and task.label_type != "exclusive" else gold, None
+        if derived := task.rules.derive_labels(task, table, complain):
+            return derived
+        gold, soft = read_columns(table, task.labels, complain, hard=task.rules.hard_labels_only and self.need_text)
+        if self.options.blank_is_zero:
             # A column that is absent altogether stays unknown.
             blank = np.isnan(gold) & [has_label(table, label) for label in task.labels]
             gold[blank] = 0
             if soft is not None:
                 soft[blank] = 0
-        if task.kind == "exclusive" and soft is not None:
+        if task.label_type == "exclusive" and soft is not None:
             gold = np.where(np.isnan(soft), soft, task.decide(soft))
         return gold, soft
 
@@ -188,17 +201,17 @@ def checked_texts(texts: Sequence[str], place: Callable[[int], str]) -> list[str
     return [text.replace("\r\n", "\n") for text in texts]
 
 
-def in_languages(posts: Posts, columns: Columns) -> np.ndarray | slice:
-    if not columns.languages:
+def in_languages(posts: Posts, options: ReadOptions) -> np.ndarray | slice:
+    if not options.languages:
         return slice(None)
-    wanted = {normalise(code) for code in columns.languages}
+    wanted = {normalise(code) for code in options.languages}
     return np.flatnonzero([lang in wanted for lang in posts.langs])
 
 
-def no_rows(source: object, columns: Columns) -> UserError:
-    if columns.languages:
+def no_rows(source: object, options: ReadOptions) -> UserError:
+    if options.languages:
         return UserError(
-            f"{source} has no rows in {listing(columns.languages)}. Check --languages, and name the column that holds "
+            f"{source} has no rows in {listing(options.languages)}. Check --languages, and name the column that holds "
             "the language with --language_column, or the language of all rows with --language."
         )
     return UserError(f"{source} has no rows. It needs a header row, then a row for each post.")
@@ -220,36 +233,37 @@ def merge_subtasks(layers: Sequence[Posts], source: object) -> Posts:
     return rows.take(np.unique(owner))
 
 
-def _layers(path: Path, task: Task | None) -> list[Path]:
+def _layers(path: Location, task: Task | None) -> list[Location]:
     folders = subtask_folders(path)
-    wanted = [folders[p.number] for p in task.parts if p.number in folders and p.campaign == "polar"] if task else []
+    subtasks = task.subtasks if task and task.rules.has_subtask_folders else ()
+    wanted = [folders[subtask.number] for subtask in subtasks if subtask.number in folders]
     return wanted or list(folders.values())[:1] or [path]
 
 
-def read_posts(source: str, task: Task | None, columns: Columns, *, need_text: bool = True) -> Posts:
+def read_posts(source: Source, task: Task | None, options: ReadOptions, *, need_text: bool = True) -> Posts:
     """A file or one split's folder. Gold is NaN where its columns are absent.
 
     With `need_text=False`, ids can stand in for texts, as in a file of gold labels or a prediction table.
     """
     layers, said = [], set[str]()
-    for path in _layers(locate(source, columns), task):
-        reader = Reader(task, columns, need_text=need_text, checked=task, said=said)
-        if files := reader.whole(file_tables(files_to_score(path, columns), path, columns, label_names(task))):
+    for path in _layers(locate(source, options), task):
+        reader = Reader(task, options, need_text=need_text, checked=task, said=said)
+        if files := reader.whole(file_tables(files_to_score(path, options), path, options, label_names(task))):
             layers.append(concatenate(files))
     if layers:
         posts = merge_subtasks(layers, source)
         # A prediction table names no languages, so there the gold file decides which rows count.
         if need_text or (posts.langs != UNKNOWN_LANGUAGE).any():
-            posts = posts.take(in_languages(posts, columns))
+            posts = posts.take(in_languages(posts, options))
         if len(posts):
             return posts
-    raise no_rows(source, columns)
+    raise no_rows(source, options)
 
 
 def stream_posts(
     source: str,
     task: Task,
-    columns: Columns,
+    options: ReadOptions,
     keep: Sequence[str] = (),
     *,
     context: bool = False,
@@ -260,23 +274,23 @@ def stream_posts(
 
     Gold is a bonus here, so a cell that is no label doesn't stop the prediction.
     """
-    path, *others = _layers(locate(source, columns), task)
+    path, *others = _layers(locate(source, options), task)
     if others:
         if keep:
             raise UserError(f"--keep_columns needs one set of files. Give one subtask's folder, such as {path}.")
-        yield read_posts(source, task, columns), None
+        yield read_posts(source, task, options), None
         return
-    reader = Reader(task, columns, unique_ids=unique_ids)
-    tables = file_tables(files_to_score(path, columns), path, columns, (*label_names(task), *keep), rows_per_chunk)
+    reader = Reader(task, options, unique_ids=unique_ids)
+    tables = file_tables(files_to_score(path, options), path, options, (*label_names(task), *keep), rows_per_chunk)
     count = 0
     for table, posts in _converted(reader, tables, context):
         kept = {name: table.typed(table.require(name, "Check --keep_columns.")) for name in keep}
-        rows = in_languages(posts, columns)
+        rows = in_languages(posts, options)
         if len(posts := posts.take(rows)):
             count += len(posts)
             yield posts, pa.table(kept).take(np.arange(len(table))[rows]) if kept else None
     if not count:
-        raise no_rows(source, columns)
+        raise no_rows(source, options)
 
 
 def _converted(reader: Reader, tables: Iterator[Table], context: bool) -> Iterator[tuple[Table, Posts]]:
@@ -284,7 +298,7 @@ def _converted(reader: Reader, tables: Iterator[Table], context: bool) -> Iterat
         rest = iter(group)
         first = next(rest)
         pieces = chain([first], rest)
-        if context and detests.has_references(first):
+        if context and has_references(first):
             # A reference may point anywhere in its file, so this is the one case that holds a file in memory.
             held = list(pieces)
             posts, start = reader.whole(held)[0], 0
@@ -293,5 +307,5 @@ def _converted(reader: Reader, tables: Iterator[Table], context: bool) -> Iterat
                 start += len(table)
         else:
             if context:
-                reader.say(f"{file} lacks the columns {listing(detests.REFERENCES)}, so it has no context.", "context")
+                reader.say(f"{file} lacks the columns {listing(REFERENCES)}, so it has no context.", "context")
             yield from ((table, reader.convert(table)) for table in pieces)

@@ -6,14 +6,8 @@ import numpy as np
 
 from polarkit.data.copies import copy_groups, linked, text_keys
 from polarkit.data.ids import digests
-from polarkit.data.posts import Posts
+from polarkit.data.posts import Posts, language_codes
 from polarkit.errors import UserError
-
-
-def encode(values: np.ndarray) -> tuple[list[str], np.ndarray]:
-    """The sorted distinct strings and each row's index among them, without sorting the rows as np.unique would."""
-    index = {value: code for code, value in enumerate(sorted(set(values)))}
-    return list(index), np.fromiter(map(index.__getitem__, values), np.intp, len(values))
 
 
 def stratify(posts: Posts, shares: Sequence[float]) -> np.ndarray:
@@ -31,7 +25,7 @@ def stratify(posts: Posts, shares: Sequence[float]) -> np.ndarray:
             f"The {len(posts)} labelled rows can't be split into {len(shares)} parts: with copies and groups "
             f"kept together, they form only {len(sizes)}. Add rows, or choose a finer --group_column."
         )
-    langs = encode(posts.langs)[1]
+    langs = language_codes(posts.langs)[1]
     # Only rows with company need the slow sort that makes a cluster's leader independent of their order.
     by_cluster = np.argsort(cluster, kind="stable")
     tied = np.repeat(sizes > 1, sizes)
@@ -93,7 +87,7 @@ def _by_code(items: np.ndarray, codes: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def assign_folds(posts: Posts, k: int) -> np.ndarray:
-    """Folds stratified on these posts' labels. For folds that all POLAR tasks share, call `Corpus.folds`."""
+    """Folds stratified on these posts' labels. For folds that related tasks share, call `Corpus.folds`."""
     return stratify(posts, [1 / k] * k)
 
 
@@ -107,6 +101,6 @@ def sample(posts: Posts, limit: int | None) -> Posts:
     shuffle = digests(posts.ids)
     order = np.argsort(shuffle, kind="stable")
     turn = np.empty(len(posts))
-    for rows in _by_code(order, encode(posts.langs)[1][order]):
+    for rows in _by_code(order, language_codes(posts.langs)[1][order]):
         turn[rows] = np.arange(len(rows)) / len(rows)
     return posts.take(np.sort(np.lexsort((shuffle, turn))[:limit]))

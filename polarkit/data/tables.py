@@ -23,7 +23,7 @@ _LETTER, _MARK = r"[^\s\d_/-]", "(?: [/-] |[ /-])"
 _SEPARATOR = re.compile(rf"(?<={_LETTER})(?:[ _/-]+(?={_LETTER})|{_MARK}(?=\d))|(?<=\d){_MARK}(?={_LETTER})")
 
 
-def plain(name: str) -> str:
+def canonical(name: str) -> str:
     """A name without the differences that people don't mean: case, outer spaces, separators and forms of accents."""
     name = unicodedata.normalize("NFC", name).strip(" \t\r\n\xa0\ufeff\u200b").casefold()
     return _SEPARATOR.sub("_", ESCAPED.sub("", " ".join(name.split())))
@@ -64,6 +64,8 @@ def as_text(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Table:
+    """A header and its columns. `file` is the name by which messages point at them."""
+
     file: str
     header: Sequence[str]
     # Tuples of strings, NumPy arrays of JSON values, or Arrow arrays. Only the columns in use are ever converted.
@@ -82,8 +84,8 @@ class Table:
 
     def find(self, name: str) -> str | None:
         """The header's spelling of a name."""
-        wanted = plain(name)
-        matches = [cell for cell in self.header if cell == name] or [c for c in self.header if plain(c) == wanted]
+        wanted = canonical(name)
+        matches = [cell for cell in self.header if cell == name] or [c for c in self.header if canonical(c) == wanted]
         if len(matches) > 1:
             raise UserError(f"{self.file} has {len(matches)} columns named {name!r}. Rename all but one.")
         return matches[0] if matches else None
@@ -102,6 +104,10 @@ class Table:
         if isinstance(values, tuple):
             return values
         return [as_text(value) for value in values.tolist()]
+
+    def texts(self, column: str) -> Sequence[str]:
+        """The cells of the column that holds the posts."""
+        return self.cells(column)
 
     def typed(self, column: str) -> pa.Array:
         """A column to carry through, in its own type where the format has types and the values agree on one."""

@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from polarkit.data.formats import is_stdin
 from polarkit.data.tables import FORMULA_START, as_text
 from polarkit.errors import UserError
-from polarkit.folders import atomic_file
+from polarkit.storage.files import atomic_file
 
 EXTENSIONS = (".csv", ".tsv", ".jsonl", ".parquet")
 

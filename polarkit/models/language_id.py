@@ -15,11 +15,10 @@ import pyarrow.compute as pc
 from joblib import Parallel, delayed
 from scipy import sparse
 
-from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts
-from polarkit.metrics import language_rows
-from polarkit.models.arrays import Arrays, load_arrays, save_arrays
-from polarkit.models.logistic import balance, fit_logistic
-from polarkit.models.ngrams import MULTIPLIER
+from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, language_rows
+from polarkit.models.classic.logistic import balance, fit_logistic
+from polarkit.models.classic.ngrams import MULTIPLIER
+from polarkit.storage.arrays import Arrays, load_arrays, save_arrays
 
 # In a folder of its own, since some servers load every safetensors file that lies beside a model's.
 WEIGHTS = "languages/identifier.safetensors"

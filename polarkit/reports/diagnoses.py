@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from polarkit.metrics import count_by_language, decisions_of, language_rows
-from polarkit.probabilities import Probabilities
+from polarkit.data.posts import language_rows
+from polarkit.data.probabilities import Probabilities
+from polarkit.evaluation.metrics import count_by_language, decisions_of
 from polarkit.tasks import Task
 
 # Under this many positives, one row moves a cell's F1 by about 0.1 or more.
@@ -46,6 +47,8 @@ class Cell:
 
 @dataclass(frozen=True)
 class Reliability:
+    """How well one label's probabilities match its rate of positives."""
+
     label: str
     # For each bin that has rows: mean probability, share of positives, rows.
     bins: list[tuple[float, float, int]]

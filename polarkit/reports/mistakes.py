@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from polarkit.data.posts import Posts
+from polarkit.data.posts import Posts, language_rows
+from polarkit.data.probabilities import Probabilities
 from polarkit.errors import UserError
-from polarkit.metrics import decisions_of, language_rows
-from polarkit.probabilities import Probabilities
+from polarkit.evaluation.metrics import decisions_of
 from polarkit.reports.rendering import write_page
 from polarkit.tasks import Task
 
@@ -19,6 +19,8 @@ SHOWN_CHARACTERS = 1500
 
 @dataclass(frozen=True)
 class Mistake:
+    """A row with a wrong decision."""
+
     id: str
     lang: str
     text: str
@@ -32,6 +34,8 @@ class Mistake:
 
 @dataclass(frozen=True)
 class Group:
+    """The worst of the mistakes in one label or one language, and how many there are in all."""
+
     name: str
     total: int
     worst: list[Mistake]

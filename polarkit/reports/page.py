@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from polarkit.intervals import ROUNDS
-from polarkit.metrics import Scores, decisions_of, is_pooled
-from polarkit.probabilities import Probabilities
+from polarkit.data.probabilities import Probabilities
+from polarkit.evaluation.intervals import ROUNDS
+from polarkit.evaluation.metrics import Scores, decisions_of
 from polarkit.reports.comparisons import beside_published, standings
 from polarkit.reports.diagnoses import FEW_POSITIVES, cell_grid, class_confusion, reliability, widest_gaps
 from polarkit.reports.rendering import write_page
@@ -36,7 +36,7 @@ def write_report(
         if len(result[name]):
             rivals = {rival: own[name] for rival, own in (candidates or {}).items() if name in own}
             splits.append({"name": name, **_describe(task, result[name], metrics.get(name, {}), rivals)})
-    settings = {"rounds": ROUNDS, "few": FEW_POSITIVES, "pooled": is_pooled(task)}
+    settings = {"rounds": ROUNDS, "few": FEW_POSITIVES, "pooled": task.rules.pools_languages}
     write_page(path, "report.html", title=title, task=task, notes=notes, splits=splits, **settings)
 
 
@@ -60,7 +60,7 @@ def _describe(task: Task, split: Probabilities, scores: Scores, rivals: dict[str
         "gaps": widest_gaps(cells, LISTED_GAPS) if len(languages) > 1 else [],
         "collapsed": sorted((cell for cell in cells if cell.collapse), key=lambda cell: -cell.positives),
         "classes": class_confusion(task, split)[np.ix_(plotted, plotted)].tolist()
-        if task.kind == "exclusive"
+        if task.label_type == "exclusive"
         else None,
         "reliability": [reliability(split, split.labels[column]) for column in plotted],
         "unreliable": [cell for cell in cells if (cell.lang, cell.label) in task.unreliable_cells],

@@ -1,23 +1,15 @@
 """Scores as plain-text tables, each with its interval."""
 
-from collections.abc import Sequence
 from typing import Any
 
+from polarkit.data.probabilities import Probabilities
 from polarkit.data.tables import aligned
-from polarkit.intervals import estimate_split
-from polarkit.metrics import Scores
-from polarkit.probabilities import Probabilities
-from polarkit.tasks import Task
+from polarkit.evaluation.intervals import estimate_split, figure
+from polarkit.evaluation.metrics import Scores
+from polarkit.tasks import TASKS, Task
 
 NO_GOLD = "No rows have gold labels, so there are no scores."
 LEGEND = "Brackets hold 95% intervals, which cover the choice of rows and not of the training seed."
-
-
-def figure(value: float | None, interval: Sequence[float] | None, decimals: int = 3) -> str:
-    """Runs that were stored without intervals have only the value."""
-    if value is None:
-        return "-"
-    return f"{value:.{decimals}f}" + (f" [{interval[0]:.{decimals}f}, {interval[1]:.{decimals}f}]" if interval else "")
 
 
 def overall_figure(score: dict[str, Any], decimals: int = 3) -> str:
@@ -29,10 +21,10 @@ def language_figure(score: dict[str, Any], lang: str, decimals: int = 3) -> str:
 
 
 def score_table(metrics: dict[str, Scores], decimals: int = 3) -> str:
-    """For each split of a metrics.json, a row for each language and a column for each part."""
+    """For each split of a metrics.json, a row for each language and a column for each subtask."""
     tables = []
-    for split, parts in metrics.items():
-        columns = _columns(parts)
+    for split, subtasks in metrics.items():
+        columns = _columns(subtasks)
         scores = list(columns.values())
         langs = sorted({lang for score in scores for lang in score["by_language"]})
         rows = [[lang, *(language_figure(score, lang, decimals) for score in scores)] for lang in langs]
@@ -51,7 +43,7 @@ def comparison_table(task: Task, splits: dict[str, dict[str, Probabilities]]) ->
     tables = []
     for split, candidates in splits.items():
         scored = {name: _columns(estimate_split(task, own, gated=False)) for name, own in candidates.items()}
-        # The fullest row sets the order, so that a member that covers one part does not.
+        # The fullest row sets the order, so that a member that covers one subtask does not.
         fullest_first = sorted(scored.values(), key=len, reverse=True)
         if keys := list(dict.fromkeys(key for columns in fullest_first for key in columns)):
             rows = [[name, *(overall_figure(own.get(key, {})) for key in keys)] for name, own in scored.items()]
@@ -60,9 +52,12 @@ def comparison_table(task: Task, splits: dict[str, dict[str, Probabilities]]) ->
     return "\n\n".join([*tables, LEGEND]) if tables else NO_GOLD
 
 
-def _columns(parts: Scores) -> dict[tuple[str, str], dict[str, Any]]:
+def _columns(subtasks: Scores) -> dict[tuple[str, str], dict[str, Any]]:
     return {
-        (part, track["metric"]): track for part, score in parts.items() for track in (score, score.get("soft")) if track
+        (subtask, track["metric"]): track
+        for subtask, score in subtasks.items()
+        for track in (score, score.get("soft"))
+        if track
     }
 
 
@@ -71,6 +66,11 @@ def _title(split: str, scores: list[dict[str, Any]]) -> str:
 
 
 def _header(corner: str, keys: list[tuple[str, str]]) -> list[list[str]]:
-    parts, metrics = zip(*keys, strict=True)
-    lines = [["", *(part.removeprefix("polar") for part in parts)]] if len(set(parts)) > 1 else []
+    subtasks, metrics = zip(*keys, strict=True)
+    lines = [["", *map(_short_name, subtasks)]] if len(set(subtasks)) > 1 else []
     return [*lines, [corner, *metrics]]
+
+
+def _short_name(subtask: str) -> str:
+    """Without the shared task's name, with which all the columns would begin."""
+    return subtask.removeprefix(TASKS[subtask].rules.name) if subtask in TASKS else subtask

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from polarkit.combining.calibration import MIN_EXAMPLES
-from polarkit.combining.logistic import logit, sigmoid
-from polarkit.cuts import cut_that_flags, is_starved
+from polarkit.ensembling.calibration import MIN_EXAMPLES
+from polarkit.ensembling.multilevel import logit, sigmoid
+from polarkit.evaluation.thresholds import is_starved, threshold_that_flags
 from polarkit.tasks import Task
 
 # From this many examples on, 0.5 was measured to be as good a threshold.
@@ -24,7 +24,7 @@ def rare_sides(task: Task, targets: np.ndarray) -> np.ndarray:
     """For each label: 1 where its positives are few, -1 where its negatives are and count in the score, else 0."""
     positives, negatives = (targets >= 0.5).sum(axis=0), (targets < 0.5).sum(axis=0)
     # Among many classes all may have few rows, and then none is at a disadvantage.
-    rivals = 2 * len(task.labels) - 1 if task.kind == "exclusive" else 1
+    rivals = 2 * len(task.labels) - 1 if task.label_type == "exclusive" else 1
     sides = ((positives > 0) & (positives < FEW_EXAMPLES) & (rivals * positives < negatives)).astype(int)
     if task.metric == "two_class_f1":
         sides -= (negatives > 0) & (negatives < FEW_EXAMPLES) & (negatives < positives)
@@ -47,25 +47,25 @@ def fit_shift(
     if taught:
         moved |= np.minimum(wanted, rows - wanted) >= MIN_EXAMPLES
     moved &= margins.std(axis=0) > LEAST_SPREAD
-    if task.kind == "exclusive":
+    if task.label_type == "exclusive":
         # Only the gaps between classes matter, so the commonest stays where it is.
         moved[wanted.argmax()] = False
     # A shift is not always passed on in full, and it can move other labels' margins, so it is found in rounds.
     for _ in range(MAX_ROUNDS):
-        cuts = np.zeros(len(shift))
+        cutoffs = np.zeros(len(shift))
         for label in np.flatnonzero(moved):
-            cuts[label] = cut_that_flags(margins[known[:, label], label], wanted[label], otherwise=0.0)
-        if np.abs(cuts).max() < CLOSE_ENOUGH:
+            cutoffs[label] = threshold_that_flags(margins[known[:, label], label], wanted[label], otherwise=0.0)
+        if np.abs(cutoffs).max() < CLOSE_ENOUGH:
             break
         # Classes that all made their whole move at once would overshoot.
-        shift -= cuts / 2 if task.kind == "exclusive" and moved.sum() > 1 else cuts
+        shift -= cutoffs / 2 if task.label_type == "exclusive" and moved.sum() > 1 else cutoffs
         margins = _margins(task, score(shift))
     return shift
 
 
 def shifted(task: Task, prob: np.ndarray, shift: np.ndarray) -> np.ndarray:
     """What a stock model's probabilities become when the shift is added to its logits."""
-    if task.kind != "exclusive":
+    if task.label_type != "exclusive":
         return sigmoid(logit(prob) + shift)
     odds = np.maximum(prob, 1e-12) * np.exp(shift)
     return odds / odds.sum(axis=1, keepdims=True)
@@ -73,7 +73,7 @@ def shifted(task: Task, prob: np.ndarray, shift: np.ndarray) -> np.ndarray:
 
 def _margins(task: Task, prob: np.ndarray) -> np.ndarray:
     """How far each label's logit lies above the point where it is flagged."""
-    if task.kind != "exclusive":
+    if task.label_type != "exclusive":
         return logit(prob)
     logs = np.log(np.maximum(prob, 1e-12))
     second, first = np.hsplit(np.sort(logs, axis=1)[:, -2:], 2)

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from polarkit.combining.calibration import fit_calibration
-from polarkit.combining.rows import Languages
 from polarkit.data.posts import UNKNOWN_LANGUAGE
-from polarkit.models.scoring import Backend, text_outputs
-from polarkit.models.tokens import Tokens
+from polarkit.ensembling.calibration import fit_calibration
+from polarkit.ensembling.fit_data import Languages
+from polarkit.models.neural.scoring import Backend, text_outputs
+from polarkit.models.neural.tokens import Tokens
 from polarkit.tasks import Task
 
 TYPICAL_TEXTS = 256
@@ -23,30 +23,30 @@ def output_layer(model: Any) -> nn.Linear:
 
 
 @torch.no_grad()
-def start_at_base_rates(model: Any, task: Task, pushes: np.ndarray) -> None:
+def start_at_base_rates(model: Any, task: Task, loss_weights: np.ndarray) -> None:
     """Replace the output layer, which a backbone may bring along. It starts from the best constant answer."""
     layer = output_layer(model)
     nn.init.normal_(layer.weight, std=0.02)
     if layer.bias is not None:
-        up, down = pushes.sum(axis=0) + 1e-4
-        odds = np.log(up if task.kind == "exclusive" else up / down)
-        layer.bias.copy_(torch.from_numpy(np.r_[0, odds] if task.kind == "binary" else odds))
+        up, down = loss_weights.sum(axis=0) + 1e-4
+        odds = np.log(up if task.label_type == "exclusive" else up / down)
+        layer.bias.copy_(torch.from_numpy(np.r_[0, odds] if task.label_type == "binary" else odds))
 
 
 @torch.no_grad()
-def calibrate(model: Any, task: Task, prob: np.ndarray, votes: np.ndarray) -> None:
+def fold_in_calibration(model: Any, task: Task, prob: np.ndarray, votes: np.ndarray) -> None:
     """Rescale the logits so that the probabilities match annotators' mean votes."""
     layer = output_layer(model)
     anywhere = Languages.of(np.full(len(prob), UNKNOWN_LANGUAGE))
     for label, fit in fit_calibration(task, prob, votes, anywhere).items():
-        shift, slope = (0, 1 / fit["temperature"]) if task.kind == "exclusive" else fit["weights"]
+        shift, slope = (0, 1 / fit["temperature"]) if task.label_type == "exclusive" else fit["weights"]
         own = task.classes.index(label)
-        rows = slice(None) if task.kind == "binary" else own
+        rows = slice(None) if task.label_type == "binary" else own
         if layer.bias is not None:
             layer.bias[rows] *= slope
             layer.bias[own] += shift
         # Without a bias, as in decoders, a slope that was fitted along with a shift would be wrong.
-        if layer.bias is not None or task.kind == "exclusive":
+        if layer.bias is not None or task.label_type == "exclusive":
             layer.weight[rows] *= slope
 
 
@@ -54,7 +54,7 @@ def calibrate(model: Any, task: Task, prob: np.ndarray, votes: np.ndarray) -> No
 def add_to_logits(model: Any, task: Task, shift: list[float], backend: Backend, tokens: Tokens) -> None:
     """`backend` runs this model, and `tokens` are some typical texts. Only a decoder needs them."""
     layer = output_layer(model)
-    added = layer.weight.new_tensor([0, *shift] if task.kind == "binary" else shift)
+    added = layer.weight.new_tensor([0, *shift] if task.label_type == "binary" else shift)
     if layer.bias is not None:
         layer.bias += added
         return

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from polarkit.folders import read_json, write_json
+from polarkit.storage.files import read_json, write_json
 
 
 def add_adapter(model: Any, rank: int) -> Any:
@@ -46,6 +46,6 @@ def save_adapter(adapted: Any, folder: Path, base_name: str, revision: str | Non
     write_json(config, {**read_json(config), "base_model_name_or_path": base_name, "revision": revision})
 
 
-def merge(adapted: Any) -> Any:
+def merge_adapter(adapted: Any) -> Any:
     """A stock model, since `pipeline()` can't use an adapter alone. In bf16 the adapter's part would round away."""
     return adapted.float().merge_and_unload()

@@ -1,0 +1,1 @@
+"""The values of --method. Every file here is imported on first use."""

@@ -1,0 +1,1 @@
+"""From predictions to the official scores, their intervals, and submissions."""

@@ -1,0 +1,123 @@
+"""The pretrained model that a run starts from, and the stock model that it leaves behind."""
+
+import hashlib
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from polarkit.errors import UserError
+from polarkit.models.neural import lstm
+from polarkit.models.neural.backend import load_model, load_tokenizer, quietly
+from polarkit.models.neural.batches import ROBERTA_FAMILY, is_packable
+from polarkit.models.neural.tokens import Encoder
+from polarkit.settings.config import ModelOptions
+from polarkit.storage import hub
+from polarkit.storage.files import content_hash
+from polarkit.tasks import Task
+
+MAX_LENGTH = 256
+MODEL_FILES = ("config.json", "*token*", "vocab.*", "*.safetensors", "pytorch_model*.bin")
+
+
+class Backbone:
+    """A pretrained model's configuration and tokenizer, set up for a task. Its weights are loaded when asked for."""
+
+    def __init__(self, flag: str, ref: str, options: ModelOptions, task: Task) -> None:
+        """`flag` is the one that named `ref`, for messages."""
+        self.flag, self.ref = flag, ref
+        self.source, self.revision = hub.split_revision(ref)
+        self.config, tokenizer = self._open()
+        self.hub_id = None if Path(self.source).exists() else ref
+        self.same_task = tuple(name for _, name in sorted(self.config.id2label.items())) == task.classes
+        saved_as = (self.config.architectures or [""])[0]
+        self.has_mlm_head = is_packable(self.config) and saved_as.endswith(("ForMaskedLM", "ForPreTraining"))
+        self.width: int = self.config.hidden_size
+
+        # A decoder has no padding token, and finds a text's last token by the one in its config.
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        if getattr(self.config, "pad_token_id", None) is None or not self._is_encoder():
+            self.config.pad_token_id = tokenizer.pad_token_id
+        tokenizer.model_max_length = self._length(options.max_length, tokenizer.model_max_length)
+        self.encoder = Encoder(tokenizer, options.text_preparation)
+        self.config.id2label = dict(enumerate(task.classes))
+        self.config.label2id = {name: index for index, name in enumerate(task.classes)}
+        self.config.problem_type = f"{'multi' if task.label_type == 'independent' else 'single'}_label_classification"
+        self.config.use_cache = False
+
+    def fingerprint(self) -> str:
+        """A checkpoint holds only the weights that train, so the others must not change under it."""
+        if self.hub_id:
+            # The cache names a snapshot's folder after its commit.
+            return Path(self.load(transformers.utils.cached_file, filename="config.json")).parent.name
+        folder = Path(self.source)
+        return content_hash(
+            folder, {file for pattern in MODEL_FILES for file in folder.glob(pattern) if file.is_file()}
+        )
+
+    def classifier(self, frozen_bf16: bool) -> Any:
+        """A fresh model, on the CPU. `frozen_bf16` lets a backbone that is stored in bf16 stay so, at no loss."""
+        dtype = torch.bfloat16 if frozen_bf16 and self.config.dtype == torch.bfloat16 else torch.float32
+        return self.load(load_model, config=self.config, dtype=dtype, ignore_mismatched_sizes=True)
+
+    @cached_property
+    def mlm_head(self) -> Any:
+        options = {"dtype": torch.float32, "trust_remote_code": False}
+        model = self.load(transformers.AutoModelForMaskedLM.from_pretrained, **options)
+        return next(part for part in model.children() if part is not model.base_model)
+
+    def save(self, model: Any, folder: Path) -> None:
+        with quietly():
+            model.save_pretrained(folder)
+        tokenizer = self.encoder.tokenizer
+        # Some tokenizers remember where they were loaded from.
+        for name, value in list(tokenizer.init_kwargs.items()):
+            if name == "name_or_path" or (name.endswith("_file") and isinstance(value, str)):
+                del tokenizer.init_kwargs[name]
+        tokenizer.save_pretrained(folder)
+
+    def _open(self) -> tuple[Any, Any]:
+        config = self.load(transformers.AutoConfig.from_pretrained, trust_remote_code=False)
+        tokenizer = self.load(load_tokenizer)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise UserError(f"{self.flag} {self.ref} has no tokenizer files. Save its tokenizer beside its weights.")
+        return config, tokenizer
+
+    def _is_encoder(self) -> bool:
+        return type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+
+    def _length(self, asked: int | None, tokenizer_limit: int) -> int:
+        positions = getattr(self.config, "max_position_embeddings", None) or 0
+        if self.config.model_type in (*ROBERTA_FAMILY, "mpnet", "xlm-roberta-xl", "longformer"):
+            positions -= self.config.pad_token_id + 1
+        limit = positions if positions > 0 else tokenizer_limit
+        if asked and asked > limit:
+            raise UserError(f"{self.ref} reads at most {limit} tokens. Lower --max_length.")
+        return asked or min(MAX_LENGTH, limit)
+
+    def load(self, loader: Any, **options: Any) -> Any:
+        try:
+            with hub.hub_errors(self.ref), quietly():
+                return loader(self.source, revision=self.revision, **options)
+        except (ValueError, SafetensorError) as error:
+            reason = str(error).partition("\n")[0]
+            raise UserError(f"{self.flag} {self.ref} can't be loaded as a text classifier: {reason}") from None
+
+
+class WordVectors(Backbone):
+    """A file of word vectors, as the backbone of an LSTM."""
+
+    def _open(self) -> tuple[Any, Any]:
+        tokenizer, self.vectors = lstm.read_vectors(Path(self.ref))
+        return lstm.LstmConfig(*self.vectors.shape), tokenizer
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.vectors.tobytes()).hexdigest()
+
+    def classifier(self, frozen_bf16: bool) -> Any:
+        model = lstm.LstmClassifier(self.config)
+        model.embed_tokens.weight.copy_(torch.from_numpy(self.vectors))
+        return model

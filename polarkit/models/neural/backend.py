@@ -1,0 +1,98 @@
+"""Stock transformers models, loaded and run in torch."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from polarkit.models.fast import cpu
+from polarkit.models.neural import lstm
+from polarkit.models.neural.batches import Batcher, is_packable
+from polarkit.models.neural.devices import DTYPES, has_bf16, to_device
+from polarkit.models.neural.network import Network, choose_batcher
+
+lstm.register()
+
+# Enough tokens to hide a GPU's launches, and few enough to stay in a CPU's cache.
+GPU_BUDGET, CPU_BUDGET = 32768, 2048
+_QUIETING = threading.RLock()
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """transformers' load reports list a new head as a fault, and its bars interleave with ours.
+
+    These settings are the whole program's, so they are put back, and threads take turns.
+    """
+    logger = logging.getLogger("transformers")
+    with _QUIETING:
+        level = logger.level
+        hook = transformers.logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **{**options, "disable": True}))
+        logger.setLevel(logging.ERROR)
+        try:
+            yield
+        finally:
+            logger.setLevel(level)
+            transformers.logging.set_tqdm_hook(hook)
+
+
+@quietly()
+def load_tokenizer(source: Path | str, **options: Any) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False, **options)
+
+
+@quietly()
+def load_model(source: Path | str, auto: Any = None, **options: Any) -> Any:
+    """In fp32 by default, whatever is stored: fp16 weights overflow in training, and bf16 weights barely move."""
+    options = {"dtype": torch.float32, "trust_remote_code": False, **options}
+    return (auto or transformers.AutoModelForSequenceClassification).from_pretrained(source, **options)
+
+
+class TorchBackend:
+    """Runs a network over batches, without gradients."""
+
+    def __init__(self, network: Network, batcher: Batcher, autocast: torch.dtype | None = None) -> None:
+        self.network = network
+        self.batcher = batcher
+        self.autocast = autocast
+
+    @classmethod
+    def finished(
+        cls,
+        model: Any,
+        pad_id: int,
+        device: torch.device,
+        precision: str | None = None,
+        budget: int | None = None,
+        network: type[Network] = Network,
+    ) -> "TorchBackend":
+        """Take over a model that will train no more. By default a CPU scores in fp32, as `pipeline()` does."""
+        dtype, autocast = DTYPES[precision or "fp32"], None
+        if device.type == "cuda" and not precision:
+            # These families stay within fp16's range, where rounding is eight times finer than in bf16.
+            if is_packable(model.config):
+                dtype = torch.float16
+            elif has_bf16(device):
+                autocast = torch.bfloat16
+        model = model.to(device).to(dtype).requires_grad_(False)
+        budget = budget or (GPU_BUDGET if device.type == "cuda" else CPU_BUDGET)
+        if device.type == "cpu":
+            cpu.speed_up(model)
+            if is_packable(model.config):
+                cpu.fuse_for_inference(model, budget)
+        batcher = choose_batcher(model.config, pad_id, device, dtype, budget, fast=True, training=False)
+        return cls(network(model), batcher, autocast)
+
+    def logits(self, batches: Iterable[dict[str, Any]]) -> np.ndarray:
+        device = self.network.model.device
+        self.network.eval()
+        with torch.no_grad(), torch.autocast(device.type, self.autocast, enabled=self.autocast is not None):
+            # One copy back at the end, so that the device never waits for the host.
+            logits = [self.network(to_device(batch, device))["logits"] for batch in batches]
+        return torch.cat(logits).float().cpu().numpy()

@@ -1,0 +1,129 @@
+"""Parsers of a setting's value. Each takes a flag's text or a Python value, and raises ValueError with the reason."""
+
+import math
+import numbers
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+Number = TypeVar("Number", int, float)
+
+
+@dataclass(frozen=True, eq=False)
+class InMemory:
+    """Data that a Python program gave in the place of a path: a table, or a table for each split."""
+
+    value: Any
+    # The keyword that it was given as, by which messages name it.
+    keyword: str = "data"
+
+    def __str__(self) -> str:
+        return f"`{self.keyword}`"
+
+
+# A path, a Hub dataset's id, or tables.
+Source = str | InMemory
+
+
+@dataclass(frozen=True)
+class OneOf:
+    """One of some names. They are listed only when asked for, since a registry imports its entries to do so."""
+
+    choices: Callable[[], Collection[str]]
+
+    def __call__(self, value: Any) -> str:
+        if not isinstance(value, str) or value not in self.choices():
+            raise ValueError(f"invalid choice: {_shown(value)} (choose from {', '.join(self.choices())})")
+        return value
+
+
+def one_of(*choices: str) -> OneOf:
+    return OneOf(lambda: choices)
+
+
+def number(kind: type[Number], low: float, high: float = math.inf, *, above: bool = False) -> Callable[[Any], Number]:
+    def parse(value: Any) -> Number:
+        wanted = numbers.Integral if kind is int else numbers.Real
+        try:
+            if isinstance(value, bool) or not isinstance(value, str | wanted):
+                raise ValueError
+            parsed = kind(cast(Any, value))
+        except ValueError:
+            raise ValueError(f"must be a {'whole ' if kind is int else ''}number, not {_shown(value)}") from None
+        if not (low <= parsed <= high and math.isfinite(parsed)) or (above and parsed == low):
+            upper = f" and at most {high}" if high < math.inf else ""
+            raise ValueError(f"must be {'above' if above else 'at least'} {low}{upper}, not {value}")
+        return parsed
+
+    return parse
+
+
+COUNT = number(int, 1)
+POSITIVE = number(float, 0, above=True)
+SHARE = number(float, 0, 1)
+
+
+def boolean(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"must be True or False, not {_shown(value)}")
+    return value
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError(f"must be a string or a path, not {_shown(value)}")
+    return os.fspath(value)
+
+
+def path(value: Any) -> Path:
+    return Path(reference(value))
+
+
+def reference(value: Any) -> str:
+    """A path or a Hub id. In Python, no shell has expanded a leading ~."""
+    return os.path.expanduser(text(value))
+
+
+def references(value: Any) -> tuple[str, ...]:
+    """One, or several."""
+    return (reference(value),) if isinstance(value, str | os.PathLike) else tuple(map(reference, _items(value)))
+
+
+def names(value: Any) -> tuple[str, ...]:
+    """A list of names, or one string with commas between them."""
+    given = value.split(",") if isinstance(value, str) else map(text, _items(value))
+    listed = tuple(name.strip() for name in given if name.strip())
+    if not listed or len({name.casefold() for name in listed}) < len(listed):
+        raise ValueError("give one or more different names, with commas between them")
+    return listed
+
+
+def weights(value: Any) -> tuple[float, ...]:
+    try:
+        listed = tuple(map(number(float, 0), value.split(",") if isinstance(value, str) else _items(value)))
+    except ValueError:
+        listed = ()
+    if not 0 < sum(listed) < math.inf:
+        raise ValueError(f"{value!r} is not a list such as 0.7,0.3, none negative and not all 0")
+    return listed
+
+
+def source(keyword: str) -> Callable[[Any], Source]:
+    def parse(value: Any) -> Source:
+        return text(value) if isinstance(value, str | os.PathLike) else InMemory(value, keyword)
+
+    return parse
+
+
+def _items(value: Any) -> Iterable[Any]:
+    """The order of a set would differ from run to run, and a table or a dictionary would give only its keys."""
+    if isinstance(value, set | frozenset | Mapping) or hasattr(value, "columns") or not isinstance(value, Iterable):
+        raise ValueError(f"must be a string or a list, not {_shown(value)}")
+    return value
+
+
+def _shown(value: Any) -> str:
+    """A table's repr would put the user's texts into the message."""
+    return repr(value)[:60] if isinstance(value, str | numbers.Number) else f"a {type(value).__name__}"

@@ -1,0 +1,90 @@
+"""An Accelerator for one training, which leaves the process as it found it."""
+
+import contextlib
+import random
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate.state import AcceleratorState, GradientState, PartialState
+
+from polarkit.distributed import init_distributed, log_main, process_count
+from polarkit.errors import UserError
+from polarkit.models.kind import NetworkKind
+from polarkit.models.neural.devices import training_precision
+from polarkit.training.plan import TrainingPlan
+
+# Accelerate's state and torch's random generator belong to the whole process, so trainings in threads take turns.
+_TRAINING = threading.Lock()
+
+
+@contextlib.contextmanager
+def accelerator_for(plan: TrainingPlan, log_folder: Path) -> Iterator[Accelerator]:
+    with _TRAINING, _own_accelerate_state(), _own_random_state(), torch.enable_grad():
+        accelerator = _start(plan, log_folder)
+        try:
+            yield accelerator
+        finally:
+            for tracker in accelerator.trackers:
+                tracker.finish()
+
+
+def precision_of(accelerator: Accelerator) -> str:
+    return "fp32" if accelerator.mixed_precision == "no" else str(accelerator.mixed_precision)
+
+
+def _start(plan: TrainingPlan, log_folder: Path) -> Accelerator:
+    assert isinstance(plan.kind, NetworkKind) and plan.backbone
+    config, device = plan.config, init_distributed().device
+    precision = config.precision or plan.kind.precision or training_precision(device, plan.backbone.width)
+    if precision == "fp16" and device.type == "cpu":
+        log_main("fp16 needs a GPU, so this run uses fp32.")
+        precision = "fp32"
+    trackers = [name for name in config.report_to or () if name != "none"]
+    try:
+        accelerator = Accelerator(
+            mixed_precision="no" if precision == "fp32" else precision,
+            cpu=device.type == "cpu",
+            log_with=trackers or None,
+            project_dir=log_folder,
+            # Processes may take different numbers of passes in a step, so a pass must not talk to the others.
+            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)],
+        )
+    except ValueError as error:
+        raise UserError(f"Accelerate refused these settings: {error}") from None
+    if trackers and not accelerator.log_with:
+        raise UserError(f"--report_to {' '.join(trackers)} needs that tracker's package. Install it with pip.")
+    accelerator.init_trackers("polarkit", {name: str(value) for name, value in plan.flags().items()})
+    return accelerator
+
+
+@contextlib.contextmanager
+def _own_accelerate_state() -> Iterator[None]:
+    """Accelerate keeps the first precision that it is given. The next training, or the caller, may want another."""
+    # Launched processes keep the group that they have joined.
+    classes = [AcceleratorState, GradientState, *([PartialState] if process_count() == 1 else [])]
+    callers = [dict(cls._shared_state) for cls in classes]
+    for cls in classes:
+        cls._shared_state.clear()
+    try:
+        yield
+    finally:
+        for cls, state in zip(classes, callers, strict=True):
+            cls._shared_state.clear()
+            cls._shared_state.update(state)
+
+
+@contextlib.contextmanager
+def _own_random_state() -> Iterator[None]:
+    """Otherwise the caller's next random sample would follow from the training's seed."""
+    python, numpy = random.getstate(), np.random.get_state()
+    device = init_distributed().device
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

@@ -1,0 +1,77 @@
+"""Fitting one fold of a kind that needs no loop."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from polarkit.data.posts import Posts
+from polarkit.data.splits import assign_folds
+from polarkit.distributed import log_main
+from polarkit.errors import UserError
+from polarkit.models.kind import Estimator, EstimatorKind, Examples
+from polarkit.training.base_rates import fit_shift, rare_sides
+from polarkit.training.folds import FoldResult, FoldSpec, held_out_posts, scored_posts
+from polarkit.training.plan import TrainingPlan
+
+# With fewer held-out rows than this, folds of the training rows are held out instead.
+ENOUGH_ROWS = 2000
+INNER_FOLDS = 5
+# An estimator, rows that it was not fitted on, and which of those should be flagged.
+Trial = tuple[Estimator, Posts, np.ndarray]
+
+
+def fit_estimator(
+    plan: TrainingPlan, kind: EstimatorKind, featurize: Callable[[Posts], Any], fold: FoldSpec, folder: Path | None
+) -> FoldResult:
+    config, task, posts = plan.config, plan.task, fold.train
+    # On soft labels bce is the default, and not the user's wish.
+    deciding = config.loss != "bce" or (kind.balances_soft_labels and config.targets == "soft")
+
+    def examples(rows: Posts, targets: np.ndarray) -> Examples:
+        return Examples(task, rows, featurize(rows), targets, config.seed, deciding)
+
+    def score(model: Estimator, rows: Posts) -> np.ndarray:
+        return model.score(featurize(rows), rows.langs)
+
+    log_main(f"Fitting {fold.name}." if config.folds else f"Fitting the {fold.name} on {len(posts):,} rows.")
+    targets, flags = plan.labels(posts), task.mask_unreliable(posts.gold, posts.langs)
+    if plan.teacher:
+        targets, _, flags = plan.teacher.teach(posts, targets, config.teacher_weight)
+    model = kind.fit(examples(posts, targets))
+
+    shift, sides = fold.shift, rare_sides(task, flags)
+    if shift is None and (plan.teacher or (deciding and sides.any())):
+        held_out = held_out_posts(plan.corpus, fold)
+        trials = [(model, held_out, task.mask_unreliable(held_out.gold, held_out.langs))]
+        if plan.teacher or len(held_out) < ENOUGH_ROWS:
+            trials = _cross_fitted(lambda *own: kind.refit(model, examples(*own)), posts, targets, flags) or trials
+
+        def held_out_prob(shift: np.ndarray) -> np.ndarray:
+            return np.concatenate([score(own.shifted(shift), rows) for own, rows, _ in trials])
+
+        wanted = np.concatenate([own for _, _, own in trials])
+        shift = fit_shift(task, held_out_prob, wanted, sides, taught=bool(plan.teacher)).tolist()
+    if shift:
+        model = model.shifted(np.array(shift))
+    if folder:
+        model.save(folder)
+    if folder and fold.number == 0:
+        kind.save_shared(plan.backbone, folder)
+    return FoldResult({name: score(model, own) for name, own in scored_posts(plan.corpus, fold).items()}, {}, shift)
+
+
+def _cross_fitted(
+    fit: Callable[[Posts, np.ndarray], Estimator], posts: Posts, targets: np.ndarray, flags: np.ndarray
+) -> list[Trial]:
+    """Estimators that each left a fold out: as many as give enough rows."""
+    trials: list[Trial] = []
+    # A few large groups can't be dealt into that many folds.
+    with contextlib.suppress(UserError):
+        folds = assign_folds(posts, INNER_FOLDS)
+        for held in (folds == fold for fold in range(INNER_FOLDS)):
+            if sum(len(rows) for _, rows, _ in trials) < ENOUGH_ROWS:
+                trials.append((fit(posts.take(~held), targets[~held]), posts.take(held), flags[held]))
+    return trials

@@ -1,0 +1,59 @@
+"""What a run holds besides its weights: probabilities, scores, card, pages and run.json."""
+
+import sys
+from collections.abc import Sequence
+
+import polarkit
+from polarkit.data.probabilities import SPLITS, write_probabilities
+from polarkit.evaluation.intervals import estimate_splits
+from polarkit.models.runs import Run
+from polarkit.reports.cards import write_run_card
+from polarkit.reports.mistakes import write_mistakes
+from polarkit.reports.page import write_report
+from polarkit.storage.files import write_json
+from polarkit.storage.output_folder import ERRORS_PAGE
+from polarkit.storage.records import terms_of, weights_hash
+from polarkit.training.folds import FoldResult, average_folds
+from polarkit.training.plan import TrainingPlan
+from polarkit.training.workspace import Workspace
+
+LIBRARIES = ("numpy", "scipy", "sklearn", "torch", "transformers", "tokenizers", "accelerate", "peft")
+
+
+def write_records(
+    plan: TrainingPlan, results: Sequence[FoldResult], precision: str | None, workspace: Workspace
+) -> None:
+    corpus, task, draft, config = plan.corpus, plan.task, workspace.draft, plan.config
+    versions = {name: str(sys.modules[name].__version__) for name in LIBRARIES if name in sys.modules}
+    plan.identifier.save(draft)
+    run = Run(
+        kind=plan.kind.name,
+        task=task,
+        preparation=config.text_preparation,
+        languages=sorted(set(corpus.train.langs)),
+        flags={**plan.flags(), "precision": precision},
+        base_model=plan.backbone.hub_id if plan.backbone else None,
+        data={
+            "fingerprint": plan.fingerprint,
+            "rows": {name: len(getattr(corpus, name)) for name in SPLITS},
+            "credit": config.data_credit or corpus.credit,
+            "license": config.license or terms_of({"credit": corpus.credit}).license,
+        },
+        weights_hash=weights_hash(draft),
+        versions={"polarkit": polarkit.__version__, **versions},
+        folds=config.folds or 1,
+    )
+    splits = average_folds(corpus, plan.folds, results)
+    metrics = estimate_splits(task, splits)
+    root_metrics = estimate_splits(task, average_folds(corpus, plan.folds[:1], results[:1])) if config.folds else None
+    write_probabilities(draft / "probabilities", splits)
+    write_json(draft / "metrics.json", metrics)
+    if results[0].history:
+        write_json(
+            draft / "history.json", {fold.name: own.history for fold, own in zip(plan.folds, results, strict=True)}
+        )
+    write_run_card(draft, run, metrics, root_metrics)
+    write_report(draft / "report.html", task, f"Run: {workspace.path.resolve().name}", splits, metrics)
+    shown = "test" if "test" in metrics else "validation"
+    write_mistakes(draft / ERRORS_PAGE, task, splits[shown], getattr(corpus, shown))
+    workspace.seal(run.to_json())
