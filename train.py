@@ -41,7 +41,7 @@ OUT_OF_MEMORY = (
 def train_network(
     plan: TrainingPlan, fold: FoldSpec, epochs: float, workspace: Workspace, accelerator: Accelerator
 ) -> FoldResult:
-    """The training loop, for one fold."""
+    """The training loop, for one fold. It is reached by main > train > make_run > train_models > finish_folds."""
     import torch
 
     from polarkit.models.fast.cuda_graphs import replaying
@@ -57,8 +57,8 @@ def train_network(
         trainer = NetworkTrainer(plan, fold, accelerator, epochs)
         network, optimizer = accelerator.prepare(trainer.network, make_optimizer(trainer.model, trainer.recipe))
         checkpoint = Checkpoint(trainer.model, optimizer, workspace.checkpoint(fold))
-    recipe, source, history = trainer.recipe, trainer.source, checkpoint.history
-    step, total = checkpoint.step, len(source.schedule.steps)
+    recipe, batch_source, history = trainer.recipe, trainer.batch_source, checkpoint.history
+    step, total = checkpoint.step, len(batch_source.schedule.steps)
 
     def take_step(batches: list[dict[str, Any]]) -> torch.Tensor:
         losses = []
@@ -75,19 +75,22 @@ def train_network(
 
     # Where every batch has the same shape, a GPU replays `take_step` as a CUDA graph.
     stepping = (
-        replaying(take_step, trainer.model, optimizer) if source.static_shapes else contextlib.nullcontext(take_step)
+        replaying(take_step, trainer.model, optimizer)
+        if batch_source.static_shapes
+        else contextlib.nullcontext(take_step)
     )
     signals = deferred_signals(second_interrupt_stops=accelerator.num_processes == 1)
     network.train()
     with memory_advice(OUT_OF_MEMORY):
         with stepping as run_step, signals as stop, Monitor(trainer, checkpoint) as monitor:
+            # An epoch is stale if neither the validation score nor the validation loss improved.
             while step < total and history.stale_epochs < recipe.patience:
                 trainer.seed_step(step)
                 set_rates(optimizer, rate_factor(step, total, recipe.warmup_ratio))
-                loss = run_step(to_device(source.batches(step), accelerator.device))
+                loss = run_step(to_device(batch_source.batches(step), accelerator.device))
                 step += 1
 
-                if fold.validates and step in source.schedule.epoch_ends:
+                if fold.validates and step in batch_source.schedule.epoch_ends:
                     monitor.validated(step, trainer.validate())
                     if step < total:
                         checkpoint.keep_if_best()
@@ -109,15 +112,16 @@ def train_network(
     return FoldResult(prob, {"step": step, **asdict(history), "best_epoch": history.best_epoch}, trainer.shift)
 
 
-def train_folds(
+def finish_folds(
     plan: TrainingPlan, workspace: Workspace, train_fold: Callable[[FoldSpec, list[FoldResult]], FoldResult]
 ) -> list[FoldResult]:
     """Train each of the run's models that an earlier attempt did not finish."""
     results: list[FoldResult] = []
     for fold in plan.folds:
-        if results and not plan.config.folds:
+        if fold.is_refit:
             # The refit has no held-out rows to find its own shift on.
             fold = replace(fold, shift=results[0].shift)
+        # The main process reads the disk, and `on_main` hands its answer to the others.
         result = distributed.on_main(workspace.result, fold)
         if result is None:
             result = train_fold(fold, results)
@@ -138,14 +142,14 @@ def train_models(plan: TrainingPlan, workspace: Workspace) -> tuple[list[FoldRes
         def fit_fold(fold: FoldSpec, _: object) -> FoldResult:
             return fit_estimator(plan, kind, featurize, fold, workspace.model_folder(fold))
 
-        return train_folds(plan, workspace, fit_fold), config.precision
+        return finish_folds(plan, workspace, fit_fold), config.precision
 
     from polarkit.training.accelerator import accelerator_for, precision_of
 
     def train_fold(fold: FoldSpec, earlier: list[FoldResult]) -> FoldResult:
         assert plan.recipe
         epochs = plan.recipe.num_train_epochs
-        if earlier and not config.folds:
+        if fold.is_refit:
             # The refit has no validation rows to stop by, so it trains for as long as served the first model best.
             epochs = min(epochs, earlier[0].history["best_epoch"])
         result = train_network(plan, fold, epochs, workspace, accelerator)
@@ -154,7 +158,7 @@ def train_models(plan: TrainingPlan, workspace: Workspace) -> tuple[list[FoldRes
         return result
 
     with accelerator_for(plan, workspace.path / "logs") as accelerator:
-        return train_folds(plan, workspace, train_fold), precision_of(accelerator)
+        return finish_folds(plan, workspace, train_fold), precision_of(accelerator)
 
 
 def check_settings(config: TrainConfig) -> None:
@@ -208,6 +212,7 @@ def make_run(config: TrainConfig, output_dir: Path) -> None:
     distributed.on_main(check_push, config, workspace.path)
     if not only_push:
         with workspace.claimed(plan.settings(), config.overwrite_output_dir, left_at_default(config)):
+            # A sealed draft is a whole run that an interruption kept from being moved into place.
             trained = None if distributed.on_main(lambda: workspace.sealed) else train_models(plan, workspace)
             # The other processes leave here, since a collective would time out during a long upload.
             if distributed.is_main():

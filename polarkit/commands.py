@@ -40,6 +40,10 @@ def command(main: Callable[P, None]) -> Callable[P, None]:
     return guarded
 
 
+def in_command() -> bool:
+    return _IN_COMMAND.get()
+
+
 @dataclass
 class StopRequest:
     """The number of the signal that has asked this process to stop, or 0."""
@@ -58,7 +62,7 @@ def deferred_signals(second_interrupt_stops: bool) -> Iterator[StopRequest]:
         request.signal = number
 
     with contextlib.ExitStack() as handlers:
-        if _IN_COMMAND.get():
+        if in_command():
             handlers.enter_context(_handling(signal.SIGTERM, note))
             handlers.enter_context(_handling(signal.SIGINT, note))
         yield request

@@ -52,7 +52,9 @@ def test_the_default_recipe_takes_the_steps_of_a_loop_in_plain_torch(job, tmp_pa
 
     def remember(trainer, *arguments):
         start(trainer, *arguments)
-        seen.update(model=copy.deepcopy(trainer.model), schedule=trainer.source.schedule, posts=trainer.fold.train)
+        seen.update(
+            model=copy.deepcopy(trainer.model), schedule=trainer.batch_source.schedule, posts=trainer.fold.train
+        )
 
     monkeypatch.setattr(NetworkTrainer, "__init__", remember)
     run = trained(tmp_path, **job, loss=loss, max_steps=20, no_fast_path=True)

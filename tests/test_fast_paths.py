@@ -72,5 +72,6 @@ def test_a_processor_that_cannot_be_asked_has_no_bf16(monkeypatch):
 
 def test_a_check_draws_none_of_a_runs_random_numbers():
     before = torch.get_rng_state()
-    assert self_check.passes("A trial", lambda: float(torch.rand(1)), tolerance=2)
+    cpu.onednn_works(torch.float32)
+    assert clipping.works(CPU)
     assert torch.equal(torch.get_rng_state(), before)

@@ -51,7 +51,7 @@ def test_no_stored_probability_comes_from_a_model_that_saw_its_row(job, tmp_path
 
     fit, start = tfidf.fit, NetworkTrainer.__init__
     monkeypatch.setattr(tfidf, "fit", lambda posts, *rest: (seen.append(posts.texts), fit(posts, *rest))[1])
-    monkeypatch.setattr(tfidf.TfidfModel, "score", lambda _, texts, langs: confess(np.array(texts, object)))
+    monkeypatch.setattr(tfidf.TfidfModel, "predict_proba", lambda _, texts, langs: confess(np.array(texts, object)))
     monkeypatch.setattr(
         NetworkTrainer, "__init__", lambda *given: (seen.append(given[2].train.texts), start(*given))[1]
     )
@@ -71,7 +71,7 @@ def test_a_probe_scores_no_row_that_it_saw_though_all_folds_share_its_features(j
         return np.repeat((features[:, None] == seen[-1]).all(axis=2).any(axis=1)[:, None], 12, axis=1).astype("f4")
 
     monkeypatch.setattr(probe, "fit", lambda features, *rest: (seen.append(features), fit(features, *rest))[1])
-    monkeypatch.setattr(probe.ProbeHead, "score", confess)
+    monkeypatch.setattr(probe.ProbeHead, "predict_proba", confess)
     monkeypatch.setattr("polarkit.training.base_rates.FEW_EXAMPLES", 0)
     run = trained(tmp_path / "run", **job | {"model": "probe"}, backbone=job["model"], folds=3, refit=True)
     assert not any(probabilities(stored(run, split)).any() for split in ("train", "validation", "test"))

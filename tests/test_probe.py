@@ -58,7 +58,9 @@ def test_the_head_is_logistic_regression_on_standardised_features(seed):
     standard = (x - x.mean(0)) / x.std(0) / 2
     wanted = LogisticRegression(C=probe.SHARED_VARIANCE).fit(standard, gold).predict_proba(standard)[:, 1]
     x = x * np.float32([2, 3, 2, 3]) + 7
-    assert probe.fit(x, langs, gold[:, None], ONE, False).score(x, langs)[:, 0] == pytest.approx(wanted, abs=0.01)
+    assert probe.fit(x, langs, gold[:, None], ONE, False).predict_proba(x, langs)[:, 0] == pytest.approx(
+        wanted, abs=0.01
+    )
 
 
 def test_a_language_gets_its_own_weights_and_borrows_what_it_has_no_labels_for():
@@ -67,14 +69,16 @@ def test_a_language_gets_its_own_weights_and_borrows_what_it_has_no_labels_for()
     gold = np.c_[x[:, 0] * np.where(langs == "spa", -1, 1) > 0, x[:, 1] > 0].astype(np.float32)
     model = probe.fit(x, langs, np.where((langs == "spa")[:, None] & [False, True], np.nan, gold), PAIR, True)
     assert set(model.by_language) == {"und", "eng", "spa"}
-    assert ((model.score(x, langs) >= 0.5) == gold).mean(axis=0).min() > 0.95
-    assert (model.score(x[:10], langs[:10]) == model.score(x[:10], np.full(10, "und"))).all()
+    assert ((model.predict_proba(x, langs) >= 0.5) == gold).mean(axis=0).min() > 0.95
+    assert (model.predict_proba(x[:10], langs[:10]) == model.predict_proba(x[:10], np.full(10, "und"))).all()
 
 
 def test_deciding_moves_a_rare_labels_best_cut_to_a_half():
     rng, x, langs = sample(0, 20_000)
     gold = (rng.random((len(x), 2)) < expit(x[:, :2] - 2.5)).astype(np.float32)
-    plain, moved = (probe.fit(x, langs, gold, PAIR, deciding).score(x, langs)[:, 0] for deciding in (False, True))
+    plain, moved = (
+        probe.fit(x, langs, gold, PAIR, deciding).predict_proba(x, langs)[:, 0] for deciding in (False, True)
+    )
     best = max(f1_score(gold[:, 0], plain >= cut) for cut in np.arange(0.05, 0.6, 0.025))
     assert f1_score(gold[:, 0], moved >= 0.5) > best - 0.01 > f1_score(gold[:, 0], plain >= 0.5)
     assert plain.mean() == pytest.approx(gold[:, 0].mean(), abs=0.002)
@@ -90,7 +94,7 @@ def test_a_label_is_the_chance_of_its_parent_times_its_own(blank_parent):
     if blank_parent:
         langs[::2], gold[::2, 0] = "spa", np.nan
     model = probe.fit(x, langs, gold, POLAR, False)
-    assert abs(model.score(x, langs) - chance).mean(axis=0).max() < 0.02
+    assert abs(model.predict_proba(x, langs) - chance).mean(axis=0).max() < 0.02
 
 
 @pytest.mark.parametrize("task", [POLAR, ONE, TASKS["implicitness"]], ids=lambda task: task.name)
@@ -100,7 +104,7 @@ def test_any_small_or_degenerate_sample_gives_probabilities(task, seed):
     x[:, : seed // 2 + 1] = 3
     langs[::2] = "spa"
     targets = rng.choice([0, 0, 1, 0.3, np.nan][: seed % 5 + 1], (len(x), len(task.labels))).astype(np.float32)
-    prob = probe.fit(x, langs, targets, task, bool(seed % 3)).score(*sample(9, 80)[1:])
+    prob = probe.fit(x, langs, targets, task, bool(seed % 3)).predict_proba(*sample(9, 80)[1:])
     assert ((prob >= 0) & (prob <= 1)).all()
     assert task.label_type != "exclusive" or prob.sum(axis=1) == pytest.approx(1, abs=1e-5)
 

@@ -43,8 +43,8 @@ def test_an_epoch_takes_every_row_once_in_steps_within_the_limit(seed):
 @pytest.mark.parametrize("size", [{"tokens_per_step": 256}, {"per_device_train_batch_size": 11}], ids=" ".join)
 def test_filling_a_step_to_a_fixed_shape_changes_neither_loss_nor_gradients(tmp_path, monkeypatch, family, size):
     def outcome(trainer, step, fixed):
-        trainer.source.static_shapes = fixed
-        (batch,) = to_device(trainer.source.batches(step), torch.device("cpu"))
+        trainer.batch_source.static_shapes = fixed
+        (batch,) = to_device(trainer.batch_source.batches(step), torch.device("cpu"))
         loss = trainer.loss(trainer.network(batch["inputs"]), batch)
         gradients = [gradient.to_dense() for gradient in torch.autograd.grad(loss, list(trainer.model.parameters()))]
         return (len(batch["loss_weights"]), len(batch["inputs"]["input_ids"]), len(batch["mlm_labels"])), [

@@ -46,7 +46,7 @@ def fit(kind, posts, targets=None, task=TASK, texts=None):
 
 
 def score(model, posts):
-    return model.score(list(posts.texts), posts.langs)
+    return model.predict_proba(list(posts.texts), posts.langs)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -130,7 +130,7 @@ def test_degenerate_data_gives_probabilities(kind, texts):
     posts = make_posts(np.zeros((len(texts), 3)))
     targets = np.tile(np.float32([0, 1, np.nan]), (len(texts), 1))
     model = fit(kind, posts, targets, custom_task(("never", "always", "unknown")), texts)
-    prob = model.score(["", "same", "新 😀"], np.array(["eng", "und", "zho"], object))
+    prob = model.predict_proba(["", "same", "新 😀"], np.array(["eng", "und", "zho"], object))
     assert np.isfinite(prob).all()
     assert (prob[:, 0] < 0.5).all()
     assert (prob[:, 1] > 0.5).all()
@@ -142,7 +142,9 @@ def test_a_language_has_its_own_model_where_it_has_labels_and_else_the_pooled_on
     spanish = posts.langs == "spa"
     targets[spanish] = np.c_[1 - targets[spanish, 0], np.full(spanish.sum(), np.nan)]
     langs = np.array(["eng", "spa", "ita", "deu", "und"], object)
-    english, spanish, rare, unseen, unknown = fit("tfidf", posts, targets).score(["the banana copper"] * 5, langs)
+    english, spanish, rare, unseen, unknown = fit("tfidf", posts, targets).predict_proba(
+        ["the banana copper"] * 5, langs
+    )
     assert english[0] > 0.5 > spanish[0]
     assert spanish[1] == unknown[1] > 0.5
     np.testing.assert_array_equal([rare, unseen], [unknown, unknown])

@@ -82,7 +82,7 @@ def test_the_loop_takes_the_steps_of_a_textbook_one(job, tmp_path, monkeypatch):
 
     def remember(trainer, *arguments):
         start(trainer, *arguments)
-        seen.update(model=copy.deepcopy(trainer.model), source=trainer.source, posts=trainer.fold.train)
+        seen.update(model=copy.deepcopy(trainer.model), source=trainer.batch_source, posts=trainer.fold.train)
 
     monkeypatch.setattr(NetworkTrainer, "__init__", remember)
     options = {"task": "polartype", "loss": "weighted", "layer_decay": 1, "head_lr_multiplier": 1, "weight_decay": 0.1}

@@ -61,7 +61,7 @@ class ModelKind:
 class Estimator(Protocol):
     """What an `EstimatorKind` fits."""
 
-    def score(self, inputs: Any, langs: np.ndarray) -> np.ndarray:
+    def predict_proba(self, inputs: Any, langs: np.ndarray) -> np.ndarray:
         """Probabilities, shaped (rows, labels)."""
 
     def shifted(self, shift: np.ndarray) -> Estimator:
@@ -83,13 +83,17 @@ class Examples:
     targets: np.ndarray
     seed: int
     # Whether the probabilities should decide well at 0.5, or else match the targets.
-    deciding: bool
+    tune_for_threshold: bool
 
 
 class EstimatorKind(ModelKind):
-    """A kind that is fitted in one call, by one process. Folds, distillation and all outputs come with it."""
+    """A kind that is fitted in one call, by one process. Folds, distillation and all outputs come with it.
 
-    # Whether it balances its classes on soft labels too, and so does not give probabilities that match them.
+    A subclass gives `name`, `description`, `fit` and `load_estimator`. One that reads more than texts also overrides
+    both `featurizer`, for training, and `load`, for prediction.
+    """
+
+    # Whether it gives a rare class extra weight even on soft labels. It is then tuned for a threshold there too.
     balances_soft_labels = True
 
     def featurizer(
@@ -104,16 +108,18 @@ class EstimatorKind(ModelKind):
         return lambda posts: prepare(posts, preparation)
 
     def fit(self, examples: Examples) -> Estimator:
+        """One fold's estimator."""
         raise NotImplementedError
 
-    def refit(self, estimator: Any, examples: Examples) -> Estimator:
-        """Fit on other rows, keeping any hyperparameters that were searched for."""
+    def fit_like(self, estimator: Any, examples: Examples) -> Estimator:
+        """Fit on other rows, with any hyperparameters that `estimator` searched for. It saves a second search."""
         return self.fit(examples)
 
     def save_shared(self, backbone: Backbone | None, folder: Path) -> None:
         """Write what all of a run's folds share."""
 
     def load_estimator(self, folder: Path, task: Task) -> Estimator:
+        """What the estimator's `save` wrote there."""
         raise NotImplementedError
 
     def load(self, run: Run, folder: Path, loader: Loader) -> Scorer:
@@ -121,21 +127,22 @@ class EstimatorKind(ModelKind):
 
         def score(posts: Posts, _: object) -> np.ndarray:
             texts = prepare(posts, run.preparation)
-            return np.array([fold.score(texts, posts.langs) for fold in folds], np.float64).mean(axis=0)
+            return np.array([fold.predict_proba(texts, posts.langs) for fold in folds], np.float64).mean(axis=0)
 
         return score
 
 
 class NetworkKind(ModelKind):
-    """A kind that the loop in train.py trains. Its backbone gives a `transformers` model."""
+    """A kind that the loop in train.py trains. A subclass gives `name`, `description` and `open_backbone`."""
 
     trains_in_steps = True
     # Recipe settings that it wants in the place of the derived ones. The user's own still come first.
     recipe_defaults: Mapping[str, float] = MappingProxyType({})
-    # The precision that it trains in by default and always scores in, if the hardware should have no say.
+    # The precision that it trains in by default and always scores in. None chooses by the hardware.
     precision: str | None = None
 
     def open_backbone(self, options: ModelOptions, task: Task) -> Backbone:
+        """Its `classifier` makes the `transformers` model that is trained."""
         raise NotImplementedError
 
     def load(self, run: Run, folder: Path, loader: Loader) -> Scorer:

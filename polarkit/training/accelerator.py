@@ -1,35 +1,41 @@
 """An Accelerator for one training, which leaves the process as it found it."""
 
 import contextlib
-import random
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.state import AcceleratorState, GradientState, PartialState
 
+from polarkit.commands import in_command
 from polarkit.distributed import init_distributed, log_main, process_count
 from polarkit.errors import UserError
 from polarkit.models.kind import NetworkKind
 from polarkit.models.neural.devices import training_precision
+from polarkit.models.neural.seeding import own_generators
 from polarkit.training.plan import TrainingPlan
-
-# Accelerate's state and torch's random generator belong to the whole process, so trainings in threads take turns.
-_TRAINING = threading.Lock()
 
 
 @contextlib.contextmanager
 def accelerator_for(plan: TrainingPlan, log_folder: Path) -> Iterator[Accelerator]:
-    with _TRAINING, _own_accelerate_state(), _own_random_state(), torch.enable_grad():
+    # Taking the CPU's generator keeps other threads' trainings out, and so away from Accelerate's state too.
+    with own_generators(), _own_accelerate_state(), own_generators(init_distributed().device):
         accelerator = _start(plan, log_folder)
         try:
-            yield accelerator
-        finally:
-            for tracker in accelerator.trackers:
-                tracker.finish()
+            with torch.inference_mode(False), torch.enable_grad():
+                yield accelerator
+        except BaseException:
+            # Trackers report a failure if a command ends with them open. A program must go on to its next run.
+            if not in_command():
+                _finish_trackers(accelerator)
+            raise
+        _finish_trackers(accelerator)
+
+
+def _finish_trackers(accelerator: Accelerator) -> None:
+    for tracker in accelerator.trackers:
+        tracker.finish()
 
 
 def precision_of(accelerator: Accelerator) -> str:
@@ -75,16 +81,3 @@ def _own_accelerate_state() -> Iterator[None]:
         for cls, state in zip(classes, callers, strict=True):
             cls._shared_state.clear()
             cls._shared_state.update(state)
-
-
-@contextlib.contextmanager
-def _own_random_state() -> Iterator[None]:
-    """Otherwise the caller's next random sample would follow from the training's seed."""
-    python, numpy = random.getstate(), np.random.get_state()
-    device = init_distributed().device
-    try:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

@@ -28,13 +28,13 @@ def fit_estimator(
 ) -> FoldResult:
     config, task, posts = plan.config, plan.task, fold.train
     # On soft labels bce is the default, and not the user's wish.
-    deciding = config.loss != "bce" or (kind.balances_soft_labels and config.targets == "soft")
+    tune_for_threshold = config.loss != "bce" or (kind.balances_soft_labels and config.targets == "soft")
 
     def examples(rows: Posts, targets: np.ndarray) -> Examples:
-        return Examples(task, rows, featurize(rows), targets, config.seed, deciding)
+        return Examples(task, rows, featurize(rows), targets, config.seed, tune_for_threshold)
 
     def score(model: Estimator, rows: Posts) -> np.ndarray:
-        return model.score(featurize(rows), rows.langs)
+        return model.predict_proba(featurize(rows), rows.langs)
 
     log_main(f"Fitting {fold.name}." if config.folds else f"Fitting the {fold.name} on {len(posts):,} rows.")
     targets, flags = plan.labels(posts), task.mask_unreliable(posts.gold, posts.langs)
@@ -43,11 +43,11 @@ def fit_estimator(
     model = kind.fit(examples(posts, targets))
 
     shift, sides = fold.shift, rare_sides(task, flags)
-    if shift is None and (plan.teacher or (deciding and sides.any())):
+    if shift is None and (plan.teacher or (tune_for_threshold and sides.any())):
         held_out = held_out_posts(plan.corpus, fold)
         trials = [(model, held_out, task.mask_unreliable(held_out.gold, held_out.langs))]
         if plan.teacher or len(held_out) < ENOUGH_ROWS:
-            trials = _cross_fitted(lambda *own: kind.refit(model, examples(*own)), posts, targets, flags) or trials
+            trials = _cross_fitted(lambda *own: kind.fit_like(model, examples(*own)), posts, targets, flags) or trials
 
         def held_out_prob(shift: np.ndarray) -> np.ndarray:
             return np.concatenate([score(own.shifted(shift), rows) for own, rows, _ in trials])

@@ -24,6 +24,8 @@ class FoldSpec:
     number: int | None = 0
     # What to add to its logits, where it has no held-out rows to find that on. See `base_rates`.
     shift: list[float] | None = None
+    # Whether it is the second model of --refit, which takes its epochs and its shift from the first.
+    is_refit: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ def plan_folds(corpus: Corpus, folds: int | None, refit: bool) -> list[FoldSpec]
             return [FoldSpec("model", first, True, every)]
         return [
             FoldSpec("first model", first, True, {"validation": every["validation"]}, None),
-            FoldSpec("refit", corpus.training_rows(pool, nothing), False, {"test": every["test"]}),
+            FoldSpec("refit", corpus.training_rows(pool, nothing), False, {"test": every["test"]}, is_refit=True),
         ]
     specs, fold_of = [], corpus.folds(pool, folds)
     for number in range(folds):

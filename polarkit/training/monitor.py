@@ -42,11 +42,11 @@ class Monitor:
     """Logs the loop, and tells it what is due, from values that all processes share, so that none waits for ever."""
 
     def __init__(self, trainer: NetworkTrainer, checkpoint: Checkpoint) -> None:
-        self.accelerator, self.source, self.title = trainer.accelerator, trainer.source, trainer.fold.name
+        self.accelerator, self.batch_source, self.title = trainer.accelerator, trainer.batch_source, trainer.fold.name
         self.config, self.recipe, self.task = trainer.plan.config, trainer.recipe, trainer.plan.task
         self.history = checkpoint.history
-        self.total = len(self.source.schedule.steps)
-        self.rows = np.cumsum([0, *map(len, self.source.schedule.steps)])
+        self.total = len(self.batch_source.schedule.steps)
+        self.rows = np.cumsum([0, *map(len, self.batch_source.schedule.steps)])
         self.first_step = self.logged = checkpoint.step
         self.loss_sum = torch.zeros((), device=self.accelerator.device)
         # The mean loss since the last log entry, if it was read at this step.
@@ -100,7 +100,7 @@ class Monitor:
         config, on_cpu = self.config, self.accelerator.device.type == "cpu"
         self.loss_sum += loss
         self.mean_loss = None
-        logs = step % config.logging_steps == 0 or step in self.source.schedule.epoch_ends
+        logs = step % config.logging_steps == 0 or step in self.batch_source.schedule.epoch_ends
         saves = config.save_steps is not None and step % config.save_steps == 0 and step < self.total
         if not (logs or saves or on_cpu):
             return Due()
@@ -145,10 +145,10 @@ class Monitor:
         if seconds - self.warm_up < 5:
             return
         self.estimated = True
-        sizes = self.source.sizes
+        sizes = self.batch_source.sizes
         left = (seconds - self.warm_up) * sizes[step:].sum() / sizes[self.first_step + 1 : step].sum()
         models = self.config.folds or 1 + self.config.refit
-        if left * models > LONG_RUN_SECONDS or self.source.batcher.config.hidden_size >= 1024:
+        if left * models > LONG_RUN_SECONDS or self.batch_source.batcher.config.hidden_size >= 1024:
             time_left = f"{left / 3600:.1f} hours" if left > 5400 else f"{math.ceil(left / 60)} minutes"
             smaller = "--max_train_samples 5000" if self.config.model == SMALL_MODEL else f"--model {SMALL_MODEL}"
             each = f" for each of {models} models" if models > 1 else ""

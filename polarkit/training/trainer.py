@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from accelerate import Accelerator
-from accelerate.utils import set_seed
 
 from polarkit.data.posts import Posts
 from polarkit.data.probabilities import Probabilities
@@ -20,6 +19,7 @@ from polarkit.models.neural.batches import is_packable
 from polarkit.models.neural.devices import DTYPES
 from polarkit.models.neural.network import Network, choose_batcher
 from polarkit.models.neural.scoring import score_tokens
+from polarkit.models.neural.seeding import CPU, seed_device
 from polarkit.training import embeddings, head, lora
 from polarkit.training.accelerator import precision_of
 from polarkit.training.base_rates import fit_shift, rare_sides, shifted
@@ -62,16 +62,16 @@ class NetworkTrainer:
             backbone.config, backbone.encoder.pad_id, device, dtype, budget, fast=config.fast_path, training=True
         )
         masking = MlmMasking(tokens, backbone.encoder.tokenizer, self.seed) if recipe.mlm_weight else None
-        self.source = BatchSource(schedule, tokens, loss_weights, batcher, masking, recipe)
+        self.batch_source = BatchSource(schedule, tokens, loss_weights, batcher, masking, recipe)
         # fp16 skips steps from the host, and checkpointing saves generator states there: neither can be replayed.
-        replayable = self.source.static_shapes and not accelerator.scaler and not config.gradient_checkpointing
-        self.source.static_shapes = replayable and cuda_graphs.works(device)
-        mlm_token_weight = recipe.mlm_weight * self.source.scale / MlmMasking.most_selected(len(tokens.ids))
+        replayable = self.batch_source.static_shapes and not accelerator.scaler and not config.gradient_checkpointing
+        self.batch_source.static_shapes = replayable and cuda_graphs.works(device)
+        mlm_token_weight = recipe.mlm_weight * self.batch_source.scale / MlmMasking.most_selected(len(tokens.ids))
         self.loss = Loss(task, recipe.focal_gamma if recipe.loss == "focal" else 0.0, mlm_token_weight)
 
         weights = 12 * backbone.width**2 * getattr(backbone.config, "num_hidden_layers", 1)
         self._build_model(loss_weights, frozen_bf16=config.lora and dtype == torch.bfloat16 and weights > LARGE)
-        long_run = weights * float(self.source.sizes.sum()) * len(plan.folds) > WORTH_COMPILING
+        long_run = weights * float(self.batch_source.sizes.sum()) * len(plan.folds) > WORTH_COMPILING
         compiled = batcher.kernel and (long_run if config.torch_compile is None else config.torch_compile)
         self.network = Network(self.model, compiled, masking and masking.mlm_head(backbone.mlm_head)).to(device)
         # Several processes keep their gradients in the buffers that they average.
@@ -84,7 +84,7 @@ class NetworkTrainer:
 
     def _build_model(self, loss_weights: np.ndarray, frozen_bf16: bool) -> None:
         plan, config, backbone = self.plan, self.plan.config, self.backbone
-        set_seed(self.seed)
+        seed_device(CPU, self.seed)
         self.model = model = backbone.classifier(frozen_bf16)
         if not backbone.same_task:
             head.start_at_base_rates(model, plan.task, loss_weights)
@@ -105,7 +105,7 @@ class NetworkTrainer:
         """Dropout follows from the step, so that a continued run repeats it."""
         entropy = [self.seed, step, self.accelerator.process_index]
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
-        (torch.cuda if self.accelerator.device.type == "cuda" else torch).manual_seed(seed)
+        seed_device(self.accelerator.device, seed)
 
     def validate(self) -> Probabilities:
         posts = self.plan.corpus.validation
@@ -119,7 +119,7 @@ class NetworkTrainer:
         if self.shift is None and config.loss == "balanced":
             self.shift = self._base_rate_shift()
         if self.shift and any(self.shift):
-            head.add_to_logits(model, plan.task, self.shift, self.backend, self.source.tokens)
+            head.add_to_logits(model, plan.task, self.shift, self.backend, self.batch_source.tokens)
         if self.shrunk:
             embeddings.restore(model)
         if self.adapted:
@@ -151,9 +151,9 @@ class NetworkTrainer:
         return gather_rows(score_tokens(self.backend, self.plan.task, tokens))
 
     def _describe(self, compiled: bool) -> str:
-        source, batcher, accelerator = self.source, self.source.batcher, self.accelerator
+        batch_source, batcher, accelerator = self.batch_source, self.batch_source.batcher, self.accelerator
         if batcher.packed:
-            used = {"packed batches": True, "CUDA graphs": source.static_shapes, "compiled layers": compiled}
+            used = {"packed batches": True, "CUDA graphs": batch_source.static_shapes, "compiled layers": compiled}
             path = ", ".join(name for name, is_used in used.items() if is_used)
         elif self.plan.config.fast_path:
             path = f"padded batches, which are slower: {batcher.config.model_type} can't be packed"
@@ -162,8 +162,8 @@ class NetworkTrainer:
         where = f"{accelerator.num_processes} x {accelerator.device.type}"
         if accelerator.device.type == "cpu":
             where += f" with {torch.get_num_threads()} threads"
-        rows = math.ceil(len(source.tokens) / source.schedule.steps_per_epoch)
+        rows = math.ceil(len(batch_source.tokens) / batch_source.schedule.steps_per_epoch)
         return (
-            f"Training for {len(source.schedule.steps):,} steps of about {rows} rows, at a peak rate of "
+            f"Training for {len(batch_source.schedule.steps):,} steps of about {rows} rows, at a peak rate of "
             f"{self.recipe.learning_rate:g}, on {where} in {self.precision}, with {path}."
         )

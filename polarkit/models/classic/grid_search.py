@@ -44,7 +44,7 @@ class GridSearchKind(EstimatorKind):
     def fit(self, examples: Examples) -> "SearchedModel":
         return _search(self, examples.posts, examples.inputs, examples.targets, examples.task, examples.seed)
 
-    def refit(self, estimator: "SearchedModel", examples: Examples) -> "SearchedModel":
+    def fit_like(self, estimator: "SearchedModel", examples: Examples) -> "SearchedModel":
         best = estimator.search["best"]
         weighting, by_label = _fit_labels(self, best, examples.inputs, examples.targets, examples.seed)
         by_label = [{**new, "platt": old["platt"]} for new, old in zip(by_label, estimator.by_label, strict=True)]
@@ -76,7 +76,7 @@ class SearchedModel:
     # Each label's model, with the slope and offset that turn its scores into logits under "platt".
     by_label: list[Arrays]
 
-    def score(self, texts: list[str], langs: np.ndarray) -> np.ndarray:
+    def predict_proba(self, texts: list[str], langs: np.ndarray) -> np.ndarray:
         logits = np.empty((len(texts), len(self.by_label)))
         if texts:
             features = self.weighting.apply(_count(self.search["best"]["features"], texts))

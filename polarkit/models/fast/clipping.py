@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from polarkit.models.fast.self_check import passes, relative_error
+from polarkit.models.fast.self_check import noise, passes, relative_error
 
 
 def clip_in_step(weights: Sequence[torch.Tensor], optimizer: torch.optim.AdamW, max_norm: float) -> None:
@@ -24,7 +24,7 @@ def works(device: torch.device) -> bool:
 
 def _error(device: torch.device) -> float:
     """Adam's step hardly depends on the gradient's scale, so its running mean is compared."""
-    gradient, means = torch.randn(64).to(device), []
+    gradient, means = noise(64).to(device), []
     for fused in (True, False):
         weight = torch.nn.Parameter(torch.zeros_like(gradient))
         weight.grad, optimizer = gradient.clone(), torch.optim.AdamW([weight], fused=True)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from polarkit.models.fast.self_check import passes, relative_error
+from polarkit.models.fast.self_check import noise, noisy_linear, passes, relative_error
 
 # oneDNN builds a kernel for each size of batch, which a narrower product does not repay.
 ONEDNN_WIDTH = 128
@@ -63,7 +63,7 @@ def onednn_works(dtype: torch.dtype) -> bool:
 
 @torch.no_grad()
 def _onednn_error(dtype: torch.dtype) -> float:
-    linear, inputs = nn.Linear(ONEDNN_WIDTH, 48, dtype=dtype), torch.randn(20, ONEDNN_WIDTH, dtype=dtype)
+    linear, inputs = noisy_linear(ONEDNN_WIDTH, 48).to(dtype), noise(20, ONEDNN_WIDTH).to(dtype)
     with torch.autocast("cpu", enabled=False):
         fast = [FusedLinear(linear, len(inputs), gelu)(inputs) for gelu in (False, True)]
         return relative_error(fast, [linear(inputs), nn.functional.gelu(linear(inputs))])

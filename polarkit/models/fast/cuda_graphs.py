@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from polarkit.models.fast import clipping
-from polarkit.models.fast.self_check import passes, relative_error
+from polarkit.models.fast.self_check import noise, noisy_linear, passes, relative_error
 
 Step = Callable[[list[dict[str, Any]]], torch.Tensor]
 
@@ -33,7 +33,7 @@ def adamw_error(device: torch.device) -> float:
     """How far two steps of the kernel end from two of the stock optimizer, on one layer."""
     from polarkit.models.fast.bf16_adamw import shadowed
 
-    start, inputs = torch.nn.Linear(64, 48).to(device), torch.randn(32, 64).to(device)
+    start, inputs = noisy_linear(64, 48).to(device), noise(32, 64).to(device)
     results = []
     for fast in (True, False):
         layer = copy.deepcopy(start)
@@ -79,7 +79,8 @@ class Replayed:
 
     def _capture(self, batches: list[dict[str, Any]]) -> tuple[Any, Any, torch.Tensor]:
         graph, inputs = torch.cuda.CUDAGraph(), copy.deepcopy(batches)
-        with torch.cuda.graph(graph, self.pool, self.stream):
+        # By default, any other thread's use of the GPU would spoil the capture.
+        with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
             loss = self.step(inputs)
         return graph, inputs, loss
 

@@ -11,13 +11,21 @@ from polarkit.distributed import log_main
 def passes(what: str, measure_error: Callable[[], float], tolerance: float) -> bool:
     """An internal function of torch can be renamed, refuse its arguments or change its meaning in any release."""
     try:
-        # A check must not change the random numbers that a seeded run goes on to draw.
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            error = measure_error()
+        error = measure_error()
     except Exception as failure:
         return _decline(what, type(failure).__name__)
     return error < tolerance or _decline(what, f"it was off by {error:.2g}")
+
+
+def noise(*shape: int) -> torch.Tensor:
+    """From a generator of its own, since a check must not change the numbers that a seeded run goes on to draw."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def noisy_linear(inputs: int, outputs: int) -> torch.nn.Linear:
+    linear = torch.nn.Linear(inputs, outputs, device="meta")
+    linear.weight, linear.bias = map(torch.nn.Parameter, (noise(outputs, inputs) / inputs**0.5, noise(outputs)))
+    return linear
 
 
 def relative_error(fast: Sequence[torch.Tensor], plain: Sequence[torch.Tensor]) -> float:

@@ -61,13 +61,11 @@ class Probe(EstimatorKind):
         return Features(backbone, tokens, runtime, cache).of
 
     def fit(self, examples: Examples) -> "ProbeHead":
-        return fit(examples.inputs, examples.posts.langs, examples.targets, examples.task, examples.deciding)
+        return fit(examples.inputs, examples.posts.langs, examples.targets, examples.task, examples.tune_for_threshold)
 
     def save_shared(self, backbone: "Backbone | None", folder: Path) -> None:
-        from polarkit.models.neural.pooling import load_body
-
         assert backbone
-        backbone.save(backbone.load(load_body), folder / BACKBONE_FOLDER)
+        backbone.save(backbone.body(), folder / BACKBONE_FOLDER)
 
     def load_estimator(self, folder: Path, task: Task) -> "ProbeHead":
         return ProbeHead(task, respelled(load_arrays(folder / WEIGHTS)))
@@ -86,7 +84,9 @@ class Probe(EstimatorKind):
 
         def score(posts: Posts, encoded: Encoded) -> np.ndarray:
             features = pooler.features(encoded[key])
-            return require_finite(np.mean([head.score(features, posts.langs) for head in heads], axis=0), folder)
+            return require_finite(
+                np.mean([head.predict_proba(features, posts.langs) for head in heads], axis=0), folder
+            )
 
         return score
 
@@ -99,7 +99,7 @@ class ProbeHead:
     # "weights", "intercept" and "shift" for each. The shared ones stand under UNKNOWN_LANGUAGE.
     by_language: dict[str, Arrays]
 
-    def score(self, features: np.ndarray, langs: np.ndarray) -> np.ndarray:
+    def predict_proba(self, features: np.ndarray, langs: np.ndarray) -> np.ndarray:
         logits = np.empty((len(features), len(self.task.labels)))
         for lang, rows in language_rows(langs).items():
             own = self.by_language.get(lang, self.by_language[UNKNOWN_LANGUAGE])
@@ -114,8 +114,10 @@ class ProbeHead:
         save_arrays(folder / WEIGHTS, self.by_language)
 
 
-def fit(features: np.ndarray, langs: np.ndarray, targets: np.ndarray, task: Task, deciding: bool) -> ProbeHead:
-    """`deciding` asks for probabilities that decide well at 0.5, and not for ones that match the targets."""
+def fit(
+    features: np.ndarray, langs: np.ndarray, targets: np.ndarray, task: Task, tune_for_threshold: bool
+) -> ProbeHead:
+    """`tune_for_threshold` asks for probabilities that decide well at 0.5, and not for ones that match the targets."""
     centre = features.mean(axis=0, dtype=np.float64).astype(np.float32)
     features = features - centre
     spread = np.sqrt(np.einsum("ij,ij->j", features, features) / len(features))
@@ -125,7 +127,11 @@ def fit(features: np.ndarray, langs: np.ndarray, targets: np.ndarray, task: Task
     positive, negative = _sides(task, targets)
 
     def arrays(weights: np.ndarray, intercept: np.ndarray, own: np.ndarray) -> Arrays:
-        shift = _shift(task, expit(_joint(task, own @ weights + intercept))) if deciding else np.zeros(len(intercept))
+        shift = (
+            _shift(task, expit(_joint(task, own @ weights + intercept)))
+            if tune_for_threshold
+            else np.zeros(len(intercept))
+        )
         weights = weights * scale[:, None]
         return {"weights": weights, "intercept": intercept - centre @ weights, "shift": shift}
 

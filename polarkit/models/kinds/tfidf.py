@@ -106,7 +106,7 @@ class TfidfModel:
     # The pooled model stands under UNKNOWN_LANGUAGE.
     by_language: dict[str, Linear]
 
-    def score(self, texts: list[str], langs: np.ndarray) -> np.ndarray:
+    def predict_proba(self, texts: list[str], langs: np.ndarray) -> np.ndarray:
         counts = count_ngrams(texts)
         logits = np.full((len(texts), len(self.task.labels)), np.nan, np.float32)
 

@@ -13,6 +13,8 @@ from polarkit.errors import UserError
 from polarkit.models.neural import lstm
 from polarkit.models.neural.backend import load_model, load_tokenizer, quietly
 from polarkit.models.neural.batches import ROBERTA_FAMILY, is_packable
+from polarkit.models.neural.pooling import load_body
+from polarkit.models.neural.seeding import CPU, own_generators, seed_device
 from polarkit.models.neural.tokens import Encoder
 from polarkit.settings.config import ModelOptions
 from polarkit.storage import hub
@@ -62,6 +64,12 @@ class Backbone:
         """A fresh model, on the CPU. `frozen_bf16` lets a backbone that is stored in bf16 stay so, at no loss."""
         dtype = torch.bfloat16 if frozen_bf16 and self.config.dtype == torch.bfloat16 else torch.float32
         return self.load(load_model, config=self.config, dtype=dtype, ignore_mismatched_sizes=True)
+
+    def body(self) -> Any:
+        """The model without a head. A pooler that the checkpoint lacks is drawn at random, and the same each time."""
+        with own_generators():
+            seed_device(CPU, 0)
+            return self.load(load_body)
 
     @cached_property
     def mlm_head(self) -> Any:

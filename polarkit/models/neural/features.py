@@ -10,7 +10,7 @@ from polarkit.data.posts import Posts
 from polarkit.errors import UserError
 from polarkit.models.neural.backbone import Backbone
 from polarkit.models.neural.devices import own_device
-from polarkit.models.neural.pooling import Pooler, load_body
+from polarkit.models.neural.pooling import Pooler
 from polarkit.models.neural.tokens import TokenStore
 from polarkit.settings.config import RuntimeOptions
 from polarkit.storage.files import atomic_file
@@ -31,7 +31,7 @@ class Features:
     @cached_property
     def _all(self) -> np.ndarray:
         backbone, tokens, runtime = self.backbone, self.tokens.tokens, self.runtime
-        body, pad_id = backbone.load(load_body), backbone.encoder.pad_id
+        body, pad_id = backbone.body(), backbone.encoder.pad_id
         pooler, parts = Pooler(body, pad_id, own_device(), runtime.precision, runtime.max_tokens_per_batch), []
         with tqdm(desc="computing features", total=len(tokens), unit=" rows") as bar:
             for start in range(0, len(tokens), ROWS_A_FILE):
