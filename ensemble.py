@@ -50,7 +50,8 @@ def check_settings(config: EnsembleConfig, output_dir: Path) -> None:
         raise UserError("An ensemble needs members. Name the folders or Hub ids of one or more runs.")
     if config.weights and len(config.weights) != len(config.members):
         raise UserError(f"--weights has {len(config.weights)} values for {len(config.members)} members. Give one each.")
-    if not config.data and not left_at_default(config).issuperset(settings_of(ReadOptions)):
+    reading = {getattr(config, name) for name in settings_of(ReadOptions)}
+    if not config.data and reading - {None, False, "utf-8"}:
         raise UserError("Flags such as --languages only say how to read --data. The members decide the fit's rows.")
     for ref in filter(lambda ref: Path(ref).exists(), config.members):
         if Path(ref).resolve() in (output_dir.resolve(), output_dir.resolve() / "probabilities"):

@@ -110,12 +110,12 @@ def reading_flags(args: argparse.Namespace, source: Location | None, predictor: 
     from polarkit.data.sources import read_tables
     from polarkit.tasks import organisers_languages
 
-    options = config_from(args, ReadOptions)
+    options = predictor.with_trained_label_options(config_from(args, ReadOptions))
     predictor.check_languages([args.language or ""], "--language")
     predictor.check_languages(args.languages or (), "--languages")
     # A pipe can be read only once, so its header can't be looked at first.
     if is_stored(source) and (named := [name for _, name in predictor.trained_columns()]):
-        head = next(read_tables(args.input, options, named), None)
+        head = next(read_tables(args.input, options, others=named), None)
         options = predictor.with_trained_columns(options, head) if head else options
     if (
         args.submission

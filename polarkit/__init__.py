@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 if TYPE_CHECKING:
     from polarkit.predictor import Predictor
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 # A wheel holds train.py, ensemble.py and predict.py inside the package. In a clone they lie beside it.
 if not Path(__file__).with_name("train.py").exists():

@@ -113,6 +113,14 @@ class Predictor:
                 options = replace(options, **{role: name})
         return options
 
+    def with_trained_label_options(self, options: ReadOptions) -> ReadOptions:
+        """An input's label cells are taken to be written as those in training were, unless the user says otherwise."""
+        for name in ("label_separator", "unknown_values", "votes_out_of"):
+            trained: Any = next(filter(None, (run.flags.get(name) for run in self.runs.values())), None)
+            if getattr(options, name) is None:
+                options = replace(options, **{name: trained})
+        return options
+
     def trained_columns(self) -> list[tuple[str, Any]]:
         roles = ("text_column", "id_column", "language_column")
         return [(role, name) for run in self.runs.values() for role in roles if (name := run.flags.get(role))]

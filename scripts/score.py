@@ -25,7 +25,6 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     labels.add_argument("--task", choices=TASKS, help="a shared task; polar scores its three subtasks")
     labels.add_argument("--labels", type=argument_type(names), help="your own label columns, as given to train.py")
     add = parser.add_argument
-    add("--label_format", choices=("classes", "lists"), help="as given to train.py, if it was")
     add("--gold", required=True, help="one split's folder or file, or the DETESTS-Dis organisers' JSON")
     add("--pred", required=True, type=Path, help="a submission's zip, folder or JSON file, or a prediction table")
     add("--json", action="store_true", help='print {"score": x, "by_language": {...}} instead of a table')
@@ -41,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     from polarkit.reports.terminal import score_table
 
     options = config_from(args, ReadOptions)
-    task = TASKS.get(args.task) or own_task(args.labels, args.label_format, args.gold, args.pred, options)
+    task, options = (TASKS[args.task], options) if args.task else own_task(args.labels, args.gold, args.pred, options)
     scores = grade(task, args.gold, args.pred, options)
     # The organisers' leaderboards have four decimals.
     print(json.dumps(summary(task, scores)) if args.json else score_table({"gold": scores}, decimals=4))

@@ -32,11 +32,14 @@ POLAR_TASKS = ("polar", "polardetect", "polartype", "polarmanifest")
 NAN = np.nan
 
 
-def load(data, *flags):
+def options_of(*words):
     parser = argparse.ArgumentParser()
     add_flags(parser, DataOptions)
-    words = [*(["--data", str(data)] if data else []), *map(str, flags)]
-    return load_corpus(config_from(parser.parse_args(words), DataOptions))
+    return config_from(parser.parse_args(list(map(str, words))), DataOptions)
+
+
+def load(data, *flags):
+    return load_corpus(options_of(*(["--data", data] if data else []), *flags))
 
 
 def write(path, *rows):
@@ -72,7 +75,7 @@ def labelled(tmp_path, cells, *flags):
     rows = [[f"post {n}", cell] for n, cell in enumerate(cells * 3)]
     path = write(tmp_path / "posts.csv", ["text", "tag"], *rows)
     task = load(path, "--labels", "tag", *flags).task
-    return task, read_posts(str(path), task, ReadOptions()).gold[: len(cells)]
+    return task, read_posts(str(path), task, options_of(*flags)).gold[: len(cells)]
 
 
 @pytest.mark.parametrize("task", POLAR_TASKS)

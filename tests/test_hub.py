@@ -350,3 +350,11 @@ def test_a_card_cannot_point_outside_its_dataset(hub, tmp_path, pattern):
     with pytest.raises(UserError, match="has no table"):
         read_posts(str(tmp_path / "set"), None, ReadOptions())
     assert not hub.requests
+
+
+def test_only_the_chosen_subfolder_of_a_dataset_without_a_card_is_fetched(hub):
+    hub.add("bob/posts", {f"{name}/train.csv": f"text\n{name}\n".encode() for name in "ab"}, "dataset")
+    with pytest.raises(UserError, match="no subfolder 'c'"):
+        read_posts("bob/posts", None, ReadOptions(dataset_config_name="c"))
+    assert read_posts("bob/posts", None, ReadOptions(dataset_config_name="a")).texts.tolist() == ["a"]
+    assert not any("b/train.csv" in request for request in hub.requests)

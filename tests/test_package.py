@@ -104,7 +104,7 @@ def test_the_python_api_works_in_another_folder(source, wheel, tmp_path):
 
 def test_every_dependency_is_pinned_within_its_range():
     lines = (ROOT / "requirements.txt").read_text().splitlines()
-    pins = dict(line.split("==") for line in lines if "==" in line)
+    pins = dict(line.partition(";")[0].split("==") for line in lines if "==" in line)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     for needed in map(Requirement, project["dependencies"] + project["optional-dependencies"]["int8"]):
         assert pins[canonicalize_name(needed.name)] in needed.specifier

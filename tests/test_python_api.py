@@ -46,6 +46,8 @@ TABLES = {
     "Arrow": pa.Table.from_pandas,
     "Dataset": datasets.Dataset.from_pandas,
     "only a train split": lambda frame: datasets.DatasetDict(train=datasets.Dataset.from_pandas(frame)),
+    "a Dataset of tensors": lambda frame: datasets.Dataset.from_pandas(frame).with_format("torch"),
+    "a column named as an attribute": lambda frame: frame.assign(column_names=1, features=2, with_format=3),
     "ids as the index": lambda frame: frame.set_index("id"),
     "an index with repeats": lambda frame: frame.set_axis([7] * len(frame)),
     "booleans": lambda frame: frame.astype({"political": bool, "religious": "boolean"}),
@@ -121,7 +123,7 @@ def test_extra_and_unlabelled_rows_and_an_ensembles_texts_may_be_tables(data, fr
         ({"data": {"text": ["a post"], "political": [1]}}, "`data` is a dict"),
         ({"data": {"a": pd.DataFrame(), "b": pd.DataFrame()}}, "keys of `data` are no splits"),
         ({"data": pd.DataFrame({"text": [], "political": []})}, "`data` has no rows"),
-        ({"data": pd.DataFrame({"text": [["a"]], "political": [1]})}, "column 'text': item 1 is of the type list"),
+        ({"data": pd.DataFrame({"text": [b"a"], "political": [1]})}, "column 'text': item 1 is of the type bytes"),
         ({"data": pd.DataFrame({"text": ["a", "b"], "political": [1, 7]})}, "`data`, row 2, column 'political'"),
         ({"data": "absent.csv"}, "absent.csv does not exist"),
         ({"model": "lstm", "word_vectors": "absent.txt"}, "No such file"),
@@ -182,7 +184,11 @@ data, model, folder = sys.argv[1:]
 own = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
 torch.set_grad_enabled(False)
 before = state()
-runs = [fit("fp32", "fp32"), fit("bf16", "bf16")]
+runs = [fit("fp32", "fp32")]
+with torch.inference_mode():
+    runs.append(fit("bf16", "bf16"))
+for name in ("probe", "probe-again"):
+    train(data, task="polartype", model="probe", backbone=model, output_dir=f"{folder}/{name}")
 with ThreadPoolExecutor(2) as threads:
     list(threads.map(fit, ["fp32-thread", "bf16-thread"], ["fp32", "bf16"]))
     both = threads.submit(ensemble, runs, output_dir=f"{folder}/both").result()
@@ -192,9 +198,10 @@ print(json.dumps([name for name, value in state().items() if value != before[nam
 
 
 def test_calls_in_any_precision_and_thread_leave_the_process_as_it_was(data, tmp_path):
-    done = python("-c", HOST, data, tiny_backbone(tmp_path / "model"), tmp_path)
+    done = python("-c", HOST, data, tiny_backbone(tmp_path / "model", mlm_head=True), tmp_path)
     assert json.loads(done.stdout.splitlines()[-1]) == []
     for precision in ("fp32", "bf16"):
         assert read(tmp_path / precision, "run")["flags"]["precision"] == precision
         assert identity(tmp_path / precision) == identity(tmp_path / f"{precision}-thread")
+    assert identity(tmp_path / "probe") == identity(tmp_path / "probe-again")
     assert identity(tmp_path / "fp32") != identity(tmp_path / "bf16")

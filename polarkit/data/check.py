@@ -6,8 +6,9 @@ from itertools import combinations
 
 import numpy as np
 
+from polarkit.data.agreement import krippendorff_alpha
 from polarkit.data.corpus import Corpus
-from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, language_codes
+from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, concatenate, language_codes
 from polarkit.data.tables import aligned, listing
 from polarkit.errors import UserError
 
@@ -35,7 +36,9 @@ def describe(corpus: Corpus, truncated: Mapping[str, int] | None = None) -> str:
     if lacking := [task.labels[index] for index in np.flatnonzero(unscored & (positives > 0))]:
         findings.append(f"No positives in validation, so the score says little about: {listing(lacking)}.")
     if corpus.train.soft is not None:
-        findings.append("Train has soft labels or votes. Rates and scores count a share from 0.5 up as positive.")
+        rule = "the class with the most votes" if task.label_type == "exclusive" else "a share from 0.5 up as positive"
+        findings.append(f"Train has soft labels or votes. Rates and scores count {rule}.")
+    findings += _votes(corpus, splits)
     if corpus.extra is not None:
         used = len(corpus.training_rows(corpus.train, corpus.validation)) - len(corpus.train)
         findings.append(f"Extra rows: {used:,} used, {len(corpus.extra) - used:,} left out as tied to held-out rows.")
@@ -63,6 +66,28 @@ def _refuse_pointless(corpus: Corpus, positives: np.ndarray) -> None:
         raise UserError(f"No two training rows share a value in the column {task.column!r}. Check --labels.")
     if np.isnan(corpus.validation.gold).all():
         raise UserError("No validation row has a label for this task. Add some, or raise --max_eval_samples.")
+
+
+def _votes(corpus: Corpus, splits: dict[str, Posts]) -> Iterator[str]:
+    task, posts = corpus.task, concatenate(list(splits.values()))
+    shares, voters = posts.column("soft"), posts.column("voters")
+    ties = int((np.isnan(posts.gold) & ~np.isnan(shares)).any(axis=1).sum())
+    if ties:
+        yield f"In {ties:,} rows the votes are tied. They are trained on, but have no gold class and are not scored."
+    if not (voters > 1).any():
+        return
+    ayes = np.nan_to_num(shares * voters)
+    if task.label_type == "exclusive":
+        alphas = {"": krippendorff_alpha(ayes)}
+    else:
+        noes = np.nan_to_num((1 - shares) * voters)
+        alphas = {name: krippendorff_alpha(np.c_[ayes[:, n], noes[:, n]]) for n, name in enumerate(task.labels)}
+    shown = listing(f"{alpha:.3f} {name}".strip() for name, alpha in alphas.items() if not np.isnan(alpha))
+    most = voters.max(axis=1)
+    yield (
+        f"Annotators' agreement (Krippendorff's alpha; 1 is perfect, 0 is chance): {shown or 'undefined'}, "
+        f"from {(most > 1).sum():,} rows with {most[most > 1].mean():.1f} votes on average."
+    )
 
 
 def _counts(posts: Posts, codes: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:

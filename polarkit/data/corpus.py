@@ -9,12 +9,20 @@ from typing import Any
 
 import numpy as np
 
+from polarkit.data.annotators import has_label, voted_labels
 from polarkit.data.copies import copy_groups
 from polarkit.data.formats import ROWS_PER_CHUNK
 from polarkit.data.ids import given_ids
-from polarkit.data.labels import has_label, infer_task, voted_labels
+from polarkit.data.label_formats import infer_task
 from polarkit.data.languages import normalise
-from polarkit.data.layouts import SPLIT_NAMES, Location, files_to_score, files_to_train, locate, subtask_folders
+from polarkit.data.layouts import (
+    Location,
+    files_to_score,
+    files_to_train,
+    locate,
+    split_named_in,
+    subtask_folders,
+)
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, concatenate
 from polarkit.data.sources import Reader, file_tables, in_languages, label_names, merge_subtasks, no_rows, read_tables
 from polarkit.data.splits import assign_folds, sample, stratify
@@ -42,7 +50,7 @@ class Corpus:
     extra: Posts | None = None
     # The three splits before sampling.
     unsampled: tuple[Posts, ...] = ()
-    # Train and validation as a shared task's joint task sees them: with all labels, and rows this task has none for.
+    # Train and validation as the joint task sees them: with all labels, and rows this task has none for.
     shared: tuple[Posts, ...] = ()
     # What loading did to the rows, for the data check.
     notes: tuple[str, ...] = ()
@@ -118,7 +126,7 @@ def load_corpus(options: DataOptions) -> Corpus:
         train, validation, test = train.take(parts == 0), made.get("validation", validation), made.get("test", test)
         notes.append(f"Split off {' and '.join(made)}, by label and language, with copies and groups together.")
 
-    # Rows are chosen before the labels are narrowed to the task's, so that a shared task's tasks choose the same.
+    # Rows are chosen before the labels are narrowed to the task's, so that related tasks choose the same.
     unsampled = train, validation, test
     limits = options.max_train_samples, options.max_eval_samples, options.max_eval_samples
     sampled = [sample(posts, limit) for posts, limit in zip(unsampled, limits, strict=True)]
@@ -146,13 +154,15 @@ def _read_splits(path: Location, task: Task | None, options: DataOptions) -> tup
             tables[split, number] = list(file_tables(files, folder, options, names))
     if not any(found for (split, _), found in tables.items() if split == "train"):
         raise no_rows(path, options)
-    task = task or infer_task(names, [table for found in tables.values() for table in found], options.label_format)
+    reading: ReadOptions = options
+    if task is None:
+        task, reading = infer_task(names, [table for found in tables.values() for table in found], options)
     read_as = rules.joint_task or task
 
     layers: dict[str, list[Posts]] = {"train": [], "validation": [], "test": []}
     said: set[str] = set()
     for (split, number), found in tables.items():
-        posts = Reader(read_as, options, checked=task, said=said).whole(found)
+        posts = Reader(read_as, reading, checked=task, said=said).whole(found)
         _require_labels(found, [own for own in task.subtasks if number in (0, own.number)], split == "train")
         layers[split] += [concatenate(posts)] if posts else []
     nothing = layers["train"][0].take(slice(0))
@@ -164,16 +174,20 @@ def _read_splits(path: Location, task: Task | None, options: DataOptions) -> tup
 
 def _stated_splits(tables: Sequence[Table]) -> np.ndarray | None:
     """A single file may say in a `split` column which rows to hold out. Splitting it afresh would train on them."""
-    cells = [table.cells(column) for table in tables if (column := table.find("split"))]
-    splits = {cell: SPLIT_NAMES.get(cell.strip().lower()) for column in cells for cell in set(column)}
-    if len(cells) < len(tables) or "train" not in splits.values():
+    cells = [table.cells(column) if (column := table.find("split")) else [""] * len(table) for table in tables]
+    splits = {cell: split_named_in(cell) for column in cells for cell in set(column)}
+    if not "".join(splits).strip():
         return None
+    remedy = "Correct it, or rename the column to have the file split for you."
     for table, names in zip(tables, cells, strict=True):
         if odd := [row for row, cell in enumerate(names) if not splits[cell]]:
-            raise UserError(
-                f"{table.place(odd[0], 'split')}: {names[odd[0]][:40]!r} is not train, validation or test. "
-                "Correct it, or rename the column to have the file split for you."
-            )
+            place = table.place(odd[0], "split")
+            raise UserError(f"{place}: {names[odd[0]][:40]!r} is not train, validation or test. {remedy}")
+    # One split's own file, which the user chose to train on, holds nothing out.
+    if len(set(splits.values())) == 1:
+        return None
+    if "train" not in splits.values():
+        raise UserError(f"{tables[0].file}, column 'split': no row is for training. {remedy}")
     return np.array([splits[cell] for column in cells for cell in column], object)
 
 
@@ -201,7 +215,7 @@ def _read_extra(source: Source, task: Task, options: ReadOptions) -> Posts:
     parts = []
     reader = Reader(task, options, unique_ids=False, checked=task)
     for table in tables:
-        reader.options = replace(_columns_in(table, options), group_column=None)
+        reader.options = replace(_columns_in(table, options), group_column=None, votes_out_of=None)
         posts = reader.convert(table)
         origin = table.find("source_id")
         origins = np.array(given_ids(table, origin), object) if origin else posts.ids
@@ -220,6 +234,8 @@ def _columns_in(table: Table, options: ReadOptions) -> ReadOptions:
 def read_unlabelled(source: Source, corpus: Corpus, options: ReadOptions) -> Posts:
     """Texts for a teacher to label, without those in another language than --languages or in a held-out group."""
     wanted = {UNKNOWN_LANGUAGE, *map(normalise, options.languages or ())}
+    # These describe the shape of --data alone.
+    options = replace(options, column_names=None, annotator_column=None)
     reader, parts = Reader(None, options, unique_ids=False), []
     held_out = _groups_of(corpus.unsampled[1:])
     # A file is read whole, because its references to context may point anywhere in it.
@@ -241,11 +257,13 @@ def _narrow(posts: Posts, read_as: Task, task: Task) -> Posts:
     if read_as == task:
         return posts
     kept = read_as.columns(task.labels)
-    return replace(posts, gold=posts.gold[:, kept], soft=None if posts.soft is None else posts.soft[:, kept])
+    by_label = {name: getattr(posts, name) for name in ("gold", "soft", "voters")}
+    return replace(posts, **{name: values[:, kept] for name, values in by_label.items() if values is not None})
 
 
 def _labelled(posts: Posts) -> np.ndarray:
-    return ~np.isnan(posts.gold).all(axis=1)
+    """Tied votes leave a row without gold, but with something to learn."""
+    return ~(np.isnan(posts.gold) & np.isnan(posts.column("soft"))).all(axis=1)
 
 
 def _has_text(posts: Posts) -> np.ndarray:
@@ -264,8 +282,8 @@ def _fingerprint(splits: Sequence[Posts]) -> str:
     digest = hashlib.sha256()
     for posts in splits:
         for name, column in vars(posts).items():
-            # The copies follow from the texts.
-            if column is not None and name != "copies":
+            # The copies follow from the texts, and the number of votes changes no target.
+            if column is not None and name not in ("copies", "voters"):
                 digest.update(f"{name} {len(column)}".encode())
                 # In pieces, since one string of all the texts would double the memory in use.
                 for start in range(0, len(column), ROWS_PER_CHUNK):

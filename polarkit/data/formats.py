@@ -6,19 +6,22 @@ import csv
 import io
 import json
 import logging
+import re
 import sys
 from array import array
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import webencodings
 
-from polarkit.data.headers import HEAD_ROWS, header_row, known_names
-from polarkit.data.tables import Table, as_text, canonical, listing
+from polarkit.data.archives import opened, uncompressed_name
+from polarkit.data.headers import HEAD_ROWS, header_row, known_names, refuse_headerless
+from polarkit.data.json_records import json_tables
+from polarkit.data.tables import Table, Votes, as_text, canonical, listing
 from polarkit.errors import UserError
 from polarkit.settings.config import ReadOptions
 
@@ -31,6 +34,7 @@ ROWS_PER_CHUNK = 8192
 CHARACTERS_PER_CHUNK = 2_000_000
 BYTES_PER_BLOCK = 1 << 20
 DELIMITERS = (",", "\t", ";", "|")
+FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
 FORMATS = {
     **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
@@ -45,7 +49,7 @@ def is_stdin(path: Path) -> bool:
 
 
 def format_of(file: Path) -> str | None:
-    return FORMATS.get(Path(file.name.lower().removesuffix(".gz")).suffix)
+    return FORMATS.get(Path(uncompressed_name(file)).suffix.lower())
 
 
 def read_file(
@@ -53,9 +57,11 @@ def read_file(
 ) -> Iterator[Table]:
     """Yield a file's rows in order. `expected` holds the plain names by which its header is recognised."""
     name = "standard input" if file == STDIN else str(file)
-    kind = options.input_format or format_of(file) or (None if file.suffix else "text")
+    kind = options.input_format or format_of(file) or (None if Path(uncompressed_name(file)).suffix else "text")
     if kind is None:
         raise UserError(f"{name} is not in a format that polarkit reads. Save it as one of: {listing(FORMATS)}.")
+    if kind in ("parquet", "workbook") and uncompressed_name(file) != file.name:
+        raise UserError(f"{name} can't be read while it is compressed. Unpack it first.")
     if kind == "parquet":
         return _parquet(file, rows_per_chunk)
     if kind == "workbook":
@@ -75,9 +81,15 @@ def read_file(
     if kind == "csv":
         return _delimited(name, head, lines, options, expected, rows_per_chunk)
     if kind == "jsonl":
-        return _json(name, chain(head, lines), rows_per_chunk)
+        return json_tables(name, chain(head, lines), options.text_column, rows_per_chunk, CHARACTERS_PER_CHUNK)
+    if kind == "fasttext":
+        return _fasttext(name, chain(head, lines), rows_per_chunk)
     texts = ((number, [line.rstrip("\r\n")]) for number, line in enumerate(chain(head, lines), 1))
     return _grid(name, "line", [options.text_column or "text"], texts, rows_per_chunk)
+
+
+def whole_text(file: Path, options: ReadOptions) -> str:
+    return "".join(_lines(file, str(file), options.encoding or "utf-8")).strip()
 
 
 def _lines(file: Path, name: str, encoding: str) -> Iterator[str]:
@@ -86,9 +98,8 @@ def _lines(file: Path, name: str, encoding: str) -> Iterator[str]:
         codec = webencodings.Encoding(encoding, codecs.lookup(encoding))
     except LookupError:
         raise UserError(f"--encoding {encoding} is not known. Examples are cp1252, cp1251 and gb18030.") from None
-    opener: Any = pa.input_stream if file.suffix == ".gz" else lambda path: path.open("rb")
     count, rest = 0, ""
-    with contextlib.nullcontext(sys.stdin.buffer) if file == STDIN else opener(file) as stream:
+    with contextlib.nullcontext(sys.stdin.buffer) if file == STDIN else opened(file) as stream:
         try:
             for block in webencodings.iter_decode(_blocks(stream), codec, "strict")[0]:
                 # The last line may go on in the next block, if only with the LF of a CRLF.
@@ -133,8 +144,15 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _kind_of_text(head: Sequence[str], options: ReadOptions, expected: Collection[str]) -> str:
-    """Standard input and .txt files hold a text a line, unless they open with a JSON record or a header."""
-    first = next((line for line in head if line.strip()), "")
+    """Standard input and .txt files hold a text a line, unless their first lines show another form."""
+    filled = [line.strip() for line in head if line.strip()]
+    first = filled[0] if filled else ""
+    if options.column_names:
+        return "csv"
+    if 2 * sum(bool(FASTTEXT_LABEL.search(line)) for line in filled) > len(filled):
+        return "fasttext"
+    if first in ("{", "[") or first.startswith('[{"'):
+        return "jsonl"
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(json.loads(first), dict):
             return "jsonl"
@@ -144,7 +162,41 @@ def _kind_of_text(head: Sequence[str], options: ReadOptions, expected: Collectio
         # Prose puts a space after its commas.
         if len(cells) > 1 and ((names_text and f"{delimiter} " not in first) or known_names(cells, expected) > 1):
             return "csv"
-    return "lines"
+    # A post may hold a tab, but nearly all of them don't.
+    tabbed = sum("\t" in line for line in filled)
+    return "csv" if tabbed > max(1, 0.8 * len(filled)) else "lines"
+
+
+def _fasttext(name: str, lines: Iterable[str], rows_per_chunk: int) -> Iterator[Table]:
+    def cells(line: str) -> list[str]:
+        return [FASTTEXT_LABEL.sub("", line).strip(), json.dumps(FASTTEXT_LABEL.findall(line), ensure_ascii=False)]
+
+    records = ((number, cells(line)) for number, line in enumerate(lines, 1) if line.strip())
+    for table in _grid(name, "line", ["text", "label"], records, rows_per_chunk):
+        yield table.with_columns({"label": [None if own == "[]" else Votes([own]) for own in table.cells("label")]})
+
+
+def _dialect(name: str, head: Sequence[str], options: ReadOptions, expected: Collection[str]) -> tuple[str, int, int]:
+    """The delimiter, the cells in a row, and how many lines lie above the header."""
+    readings = {delimiter: [_cells(line, delimiter) for line in head] for delimiter in DELIMITERS}
+
+    def evidence(delimiter: str) -> tuple[int, ...]:
+        rows = readings[delimiter]
+        widths = Counter(len(row) for row in rows if len(row) > 1)
+        if options.column_names:
+            return widths[len(options.column_names)], max(widths.values(), default=0), delimiter == "\t"
+        header = rows[header_row(rows, expected)]
+        known = known_names(header, expected)
+        # Without a name to go by, the delimiter is the one that cuts the most lines alike.
+        return known, 0 if known else max(widths.values(), default=0), len(header)
+
+    delimiter = max(DELIMITERS, key=evidence)
+    rows = readings[delimiter]
+    if options.column_names:
+        return delimiter, len(options.column_names), 0
+    start = header_row(rows, expected)
+    refuse_headerless(name, rows[start:], options)
+    return delimiter, len(rows[start]), start
 
 
 def _delimited(
@@ -155,12 +207,7 @@ def _delimited(
     expected: Collection[str],
     rows_per_chunk: int,
 ) -> Iterator[Table]:
-    def reading(delimiter: str) -> tuple[int, int, int, str]:
-        rows = [_cells(line, delimiter) for line in head]
-        start = header_row(rows, expected)
-        return known_names(rows[start], expected), len(rows[start]), start, delimiter
-
-    _, width, start, delimiter = max(map(reading, DELIMITERS), key=lambda found: found[:2])
+    delimiter, width, start = _dialect(name, head, options, expected)
     _announce_title(name, "line", start, "".join(head[:start]))
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_LENGTH))
     reader = csv.reader(
@@ -194,7 +241,23 @@ def _delimited(
             ) from None
 
     rows = records()
+    if options.column_names:
+        return _under_names(name, "line", options.column_names, rows, rows_per_chunk)
     return _grid(name, "line", next(rows)[1], rows, rows_per_chunk)
+
+
+def _under_names(
+    name: str, unit: str, names: Sequence[str], records: Iterator[tuple[int, list[str]]], rows_per_chunk: int
+) -> Iterator[Table]:
+    """The rows of a file whose header --column_names gives."""
+    first = list(islice((record for record in records if "".join(record[1]).strip()), 1))
+    position, row = first[0] if first else (0, list(names))
+    if len(row) < len(names) or "".join(row[len(names) :]).strip():
+        raise UserError(
+            f"{name}, {unit} {position} has {len(row)} cells, but --column_names has {len(names)}. Name each column."
+        )
+    is_header = list(map(canonical, row)) == list(map(canonical, names))
+    return _grid(name, unit, list(names), chain([] if is_header else first, records), rows_per_chunk)
 
 
 def _announce_title(name: str, unit: str, start: int, above: str) -> None:
@@ -211,7 +274,7 @@ def _grid(
     width = len(header)
     rows: list[list[str]] = []
     positions: list[int] = []
-    size = 0
+    size, seen_paths = 0, set[str]()
     for position, row in records:
         content = "".join(row)
         if not content or content.isspace():
@@ -230,48 +293,10 @@ def _grid(
         positions.append(position)
         size += len(content)
         if len(rows) == rows_per_chunk or size > CHARACTERS_PER_CHUNK:
-            yield Table(name, header, list(zip(*rows, strict=True)), array("q", positions), unit)
+            yield Table(name, header, list(zip(*rows, strict=True)), array("q", positions), unit, seen_paths=seen_paths)
             rows, positions, size = [], [], 0
     if rows:
-        yield Table(name, header, list(zip(*rows, strict=True)), array("q", positions), unit)
-
-
-def _json(name: str, lines: Iterator[str], rows_per_chunk: int) -> Iterator[Table]:
-    def parse(text: str, line: int) -> Any:
-        try:
-            return json.loads(text.rstrip())
-        except (ValueError, RecursionError) as error:
-            raise UserError(
-                f"{name}, line {line + getattr(error, 'lineno', 1) - 1} is not valid JSON "
-                f'({getattr(error, "msg", error)}). Write one object a line, such as {{"text": "..."}}.'
-            ) from None
-
-    numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-    first = list(islice(numbered, 1))
-    if first and first[0][1].lstrip().startswith("["):
-        unit = "record"
-        records = ((n, record, 0) for n, record in enumerate(parse(first[0][1] + "".join(lines), first[0][0]), 1))
-    else:
-        unit = "line"
-        records = ((number, parse(line, number), len(line)) for number, line in chain(first, numbered))
-
-    # Records may leave keys out, so the header is every key seen so far.
-    header: dict[str, Any] = {}
-    while True:
-        rows, positions, size = [], [], 0
-        for position, record, length in records:
-            if not isinstance(record, dict):
-                raise UserError(f'{name}, {unit} {position} is not a JSON object. Write it as {{"text": "..."}}.')
-            header.update(record)
-            rows.append(record)
-            positions.append(position)
-            size += length
-            if len(rows) == rows_per_chunk or size > CHARACTERS_PER_CHUNK:
-                break
-        if not rows:
-            return
-        values = [np.fromiter((row.get(key) for row in rows), object, len(rows)) for key in header]
-        yield Table(name, list(header), values, array("q", positions), unit)
+        yield Table(name, header, list(zip(*rows, strict=True)), array("q", positions), unit, seen_paths=seen_paths)
 
 
 def _parquet(file: Path, rows_per_chunk: int) -> Iterator[Table]:
@@ -287,10 +312,18 @@ def _parquet(file: Path, rows_per_chunk: int) -> Iterator[Table]:
                     names := feature.get("feature", feature).get("names"), list
                 ):
                     class_names[column] = names
-            start = 1
+            start, seen_paths = 1, set[str]()
             for batch in source.iter_batches(rows_per_chunk, use_threads=False):
                 rows = range(start, start + len(batch))
-                yield Table(str(file), batch.schema.names, batch.columns, rows, "row", class_names=class_names)
+                yield Table(
+                    str(file),
+                    batch.schema.names,
+                    batch.columns,
+                    rows,
+                    "row",
+                    class_names=class_names,
+                    seen_paths=seen_paths,
+                )
                 start = rows.stop
     except pa.ArrowException as error:
         raise UserError(f"{file} is not a readable Parquet file ({error}). Export it again.") from None
@@ -318,5 +351,8 @@ def _workbook(file: Path, options: ReadOptions, expected: Collection[str], rows_
     if len(fitting) > 1:
         raise UserError(f"{file} has several sheets that could hold the posts: {listing(fitting)}. Pass --sheet.")
     rows, start = sheets[fitting[0]]
+    if options.column_names:
+        return _under_names(str(file), "row", options.column_names, enumerate(rows, 1), rows_per_chunk)
+    refuse_headerless(str(file), rows[start : start + HEAD_ROWS], options)
     _announce_title(str(file), "row", start, "".join(chain(*rows[:start])))
     return _grid(str(file), "row", rows[start], enumerate(rows[start + 1 :], start + 2), rows_per_chunk)

@@ -9,27 +9,33 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from polarkit.data.tables import Table, as_text
+from polarkit.data.nested import plain
+from polarkit.data.tables import Table, Votes, as_text
 from polarkit.errors import UserError
 from polarkit.settings.values import InMemory
 
-# What a cell of labels, ids or groups may hold, and a text may not.
-OTHER_CELLS = (np.bool_, list, tuple, set, frozenset, np.ndarray, datetime.date)
+# What a table's cell may hold, besides a string or a number.
+OTHER_CELLS = (list, dict, Votes, datetime.date)
 
 
 class FrameTable(Table):
     """A table in memory. Unlike a file's cells, its values can be anything, so those in use are checked."""
 
-    def cells(self, column: str) -> list[str]:
-        return strings(self.values[self.header.index(column)](), f"{self.file}, column {column!r}", OTHER_CELLS)
+    def stored(self, column: str) -> list[Any]:
+        values = self.values[self.header.index(column)]
+        values = values() if callable(values) else values
+        listed = values.to_pylist() if isinstance(values, pa.Array | pa.ChunkedArray) else values
+        missing = missing_in_pandas()
+        return [None if isinstance(value, missing) else plain(value) for value in listed]
 
-    def texts(self, column: str) -> list[str]:
-        return strings(self.values[self.header.index(column)](), f"{self.file}, column {column!r}")
+    def cells(self, column: str) -> list[str]:
+        return strings(self.objects(column), f"{self.file}, column {column!r}", OTHER_CELLS)
 
 
 def as_table(value: Any, name: str = "The table") -> Table | None:
     """None for what is no table. A column is fetched only when it is read."""
-    names = getattr(value, "column_names", None) or getattr(value, "columns", None)
+    # A DataFrame's columns are its attributes too, so these are looked up on the type.
+    names = value.column_names if hasattr(type(value), "column_names") else getattr(value, "columns", None)
     if names is None or isinstance(value, Mapping):
         return None
     if not isinstance(value, Sized):
@@ -38,6 +44,8 @@ def as_table(value: Any, name: str = "The table") -> Table | None:
             "pass its texts as lists, a batch at a time."
         )
     table: Any = value
+    if hasattr(type(table), "with_format"):
+        table = table.with_format(None)
     columns = {str(column): lambda column=column: table[column] for column in names}
     header = list(map(str, names))
     # pandas keeps a column that was made the index, often the ids, apart from the others.
@@ -75,20 +83,9 @@ def strings(values: Any, place: str, others: tuple[type, ...] = ()) -> list[str]
             row = list(map(type, listed)).index(kind)
             remedy = "Decode it first." if issubclass(kind, bytes) else "Give a string in its place."
             raise UserError(f"{place}: item {row + 1} is of the type {kind.__name__}. {remedy}")
-    return ["" if isinstance(value, missing) else as_text(_plain(value)) for value in listed]
+    return ["" if isinstance(value, missing) else as_text(value) for value in listed]
 
 
 def missing_in_pandas() -> tuple[type, ...]:
     pandas = sys.modules.get("pandas")
     return (type(pandas.NA), type(pandas.NaT)) if pandas else ()
-
-
-def _plain(value: Any) -> Any:
-    """As a JSON file would hold it."""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, set | frozenset):
-        return sorted(map(_plain, value), key=str)
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value

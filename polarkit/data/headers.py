@@ -1,5 +1,6 @@
 """Which row is the header, and which columns hold the text, the id and the language."""
 
+import shlex
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -38,6 +39,32 @@ def header_row(rows: Sequence[Sequence[str]], expected: Collection[str]) -> int:
     return best if evidence(best) else filled.index(max(filled))
 
 
+def refuse_headerless(file: str, rows: Sequence[Sequence[str]], options: ReadOptions) -> None:
+    """`rows` begin with what would be taken for the header. A name is no number, and does not recur in its column."""
+    first, *rest = rows
+    if len(first) < 2 or known_names(first, expected_names(options, ())):
+        return
+    for column, cell in enumerate(first):
+        below = {row[column] for row in rest if len(row) > column}
+        if cell.strip() and (cell in below or cell.lstrip("-").isdecimal() or len(cell.split()) > 8):
+            raise UserError(
+                f"{file} has rows of {len(first)} cells, and no header row. Name the columns in their order, as in "
+                f"--column_names {','.join(_likely_names(rows))}. "
+                "If each whole line is a text, pass --input_format lines."
+            )
+
+
+def _likely_names(rows: Sequence[Sequence[str]]) -> list[str]:
+    """For an example that needs little correcting: the wordiest column is the text, and a distinct one the id."""
+    columns = list(zip(*(row for row in rows if len(row) == len(rows[0])), strict=True))
+    words = [sum(len(cell.split()) for cell in column) / len(column) for column in columns]
+    names: list[str] = []
+    for column, own in zip(columns, words, strict=True):
+        role = "text" if own == max(words) > 1.5 else "id" if len(set(column)) == len(column) > 2 else "label"
+        names.append(f"column{len(names) + 1}" if role in names else role)
+    return names
+
+
 @dataclass(frozen=True)
 class Roles:
     """The columns of a table that have a meaning besides the labels."""
@@ -67,12 +94,7 @@ def find_roles(table: Table, options: ReadOptions, labels: Collection[str], need
             say(f"taking the {role} from the column {found[0]!r}. Pass --{role}_column to choose another.")
             return found[0]
         if required:
-            doubt = f"could have its text in any of: {listing(found)}"
-            lack = f"has no column 'text'. Its columns are: {listing(table.header, 20)}"
-            raise UserError(
-                f"{table.file} {doubt if found else lack}. Name the right one with --text_column"
-                + ("." if found else ", or add a header row if there is none.")
-            )
+            raise _no_text_column(table, found)
         if found:
             say(f"the {role} could be in any of {listing(found)}, so none is used. Pass --{role}_column to choose.")
         return None
@@ -84,4 +106,21 @@ def find_roles(table: Table, options: ReadOptions, labels: Collection[str], need
         choose("id", options.id_column, ID_NAMES) or (None if text else table.find("id")),
         choose("language", options.language_column, LANGUAGE_NAMES),
         choose("group", options.group_column, ()),
+    )
+
+
+def _no_text_column(table: Table, rivals: Sequence[str]) -> UserError:
+    paths = table.paths()
+    rivals = rivals or [path for path in paths if canonical(path.rpartition(".")[2]) in TEXT_NAMES]
+    if len(rivals) == 1:
+        return UserError(
+            f"{table.file} has its text inside another column. Pass --text_column {shlex.quote(rivals[0])}."
+        )
+    if rivals:
+        return UserError(
+            f"{table.file} could have its text in any of: {listing(rivals)}. Name the right one with --text_column."
+        )
+    return UserError(
+        f"{table.file} has no column 'text'. Its columns are: {listing(paths, 20)}. Name the right one with "
+        "--text_column. If there is no header row, name the columns with --column_names."
     )

@@ -1,261 +1,319 @@
-"""Label cells as people write them: 0/1 or soft columns, annotators' votes, class names and label lists."""
+"""From label cells to numbers, for a task whose labels are known. `label_formats.py` finds a user's own task."""
 
-import contextlib
-import re
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from polarkit.data.tables import Table, canonical, listing
+from polarkit.data.annotators import column_votes, has_label
+from polarkit.data.label_cells import (
+    NO_CLASS,
+    Answer,
+    CellParser,
+    class_name,
+    joined_votes,
+    joins_digits,
+    listed_labels,
+    number,
+    pieces,
+    unknown_flag,
+)
+from polarkit.data.tables import LabelCell, Table, Votes, canonical, listing
 from polarkit.errors import UserError
-from polarkit.tasks import Task, custom_task
+from polarkit.settings.config import ReadOptions
+from polarkit.tasks import Task
 
-MAX_LABELS = 1000
-_WORDS = {
-    **dict.fromkeys(("true", "t", "yes", "y", "sí", "si", "ja", "oui", "wahr", "vrai", "verdadero"), 1.0),
-    **dict.fromkeys(("false", "f", "no", "n", "nein", "non", "falsch", "faux", "falso"), 0.0),
-    **dict.fromkeys(("", "na", "n/a", "#n/a", "nan", "null"), np.nan),
-}
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?")
-_VOTER = r"(?:annotator|rater|coder|a)_?\d+"
+# Shares that were rounded may miss a sum of 1 by this much.
+ROUNDING = 0.03
+NO_OPTIONS = ReadOptions()
 # What to do with a cell that can't be read. If it returns, the cell is unknown.
 Complaint = Callable[[str], None]
+
+
+class Labels(NamedTuple):
+    """Shaped (rows, labels), with NaN where unknown."""
+
+    gold: np.ndarray
+    # None where there are neither votes nor shares.
+    soft: np.ndarray | None = None
+    # How many votes each soft label is the mean of, or 0. None where no cell tells.
+    voters: np.ndarray | None = None
 
 
 def refuse(message: str) -> None:
     raise UserError(message)
 
 
-def _number(cell: str) -> float | None:
-    word = cell.strip().casefold()
-    return float(word.replace(",", ".")) if _NUMBER.fullmatch(word) else _WORDS.get(word)
+def positional_labels(column: str, count: int) -> tuple[str, ...]:
+    """The labels of a multi-hot list are named by their paths."""
+    return tuple(f"{column}.{position}" for position in range(count))
 
 
-def _soft(cell: str) -> float:
-    value = _number(cell)
-    if value is None or value < 0 or value > 1:
-        raise ValueError(
-            "is not a label. Write 0 or 1, yes or no, true or false, or a share from 0 to 1, and leave unknown cells "
-            "blank. If this is the one label column and it names classes, pass --label_format classes"
-        )
-    return value
+class CellReader:
+    """Reads a column's cells as a value for each label. Votes, in whatever form, are read one by one and averaged."""
+
+    unknown: Any = np.nan
+
+    def __init__(self, parser: CellParser) -> None:
+        self.parser = parser
+
+    def read(self, cell: LabelCell) -> tuple[Any, float]:
+        """The value, and the number of votes behind it, if there are votes."""
+        return self._read(self.parser.parse(cell))
+
+    def _read(self, answer: Answer) -> tuple[Any, float]:
+        if answer is None:
+            return self.unknown, 0
+        return self.mean(answer) if isinstance(answer, Votes) else self.value(answer)
+
+    def mean(self, votes: Iterable[LabelCell]) -> tuple[Any, float]:
+        values = [self._read(self.parser.parse_vote(vote))[0] for vote in votes]
+        known = ~np.isnan(np.array([self.unknown, *values]))
+        if not known.any():
+            return self.unknown, 0
+        counts = known.sum(axis=0)
+        return np.nansum(values, axis=0) / np.where(counts, counts, np.nan), counts.max()
+
+    def value(self, answer: str | list[str] | dict[str, float]) -> tuple[Any, float]:
+        raise NotImplementedError
 
 
-def _hard(cell: str) -> float:
-    value = _number(cell)
-    if value is None or not (value in (0, 1) or np.isnan(value)):
-        raise ValueError("is not 0 or 1. Correct it, or leave the cell blank if the label is unknown")
-    return value
+class BinaryReader(CellReader):
+    """A column that is itself one label."""
+
+    def value(self, answer: str | list[str] | dict[str, float]) -> tuple[Any, float]:
+        if isinstance(answer, list):
+            return self.mean(answer)
+        if isinstance(answer, dict):
+            return _share_of_ones(answer)
+        value = number(answer)
+        if value is None and len(votes := joined_votes(answer)) > 1 and None not in map(number, votes):
+            return self.mean(votes)
+        if value is None or value < 0 or (value > 1 and not self.parser.options.votes_out_of):
+            raise ValueError(_not_a_share(answer, value))
+        return value, 0
 
 
-def _vote(cell: str) -> float:
-    """An annotator who saw a row twice, as in "1, 0", still has one vote."""
-    return float(np.mean([_soft(vote) for vote in cell.split(", ")]))
+class HardReader(CellReader):
+    """A column in which anything but 0 or 1 is a fault."""
+
+    def _read(self, answer: Answer) -> tuple[Any, float]:
+        value, _ = BinaryReader(self.parser)._read(answer) if isinstance(answer, Votes | None) else self.value(answer)
+        return value, 0
+
+    def value(self, answer: str | list[str] | dict[str, float]) -> tuple[Any, float]:
+        value = number(answer) if isinstance(answer, str) else None
+        if value is None or not (value in (0, 1) or np.isnan(value)):
+            raise ValueError("is not 0 or 1. Correct it, or leave the cell blank if the label is unknown")
+        return value, 0
 
 
-def _phrases(cell: str) -> list[str] | None:
-    """The entries of `a;b`, `a|b`, or a list as JSON, Python or NumPy prints it. None means unknown."""
-    cell = cell.strip()
-    if not cell:
-        return None
-    if cell[0] + cell[-1] in ("[]", "{}"):
-        return _quoted(cell) or _pieces(cell[1:-1], "[,;|]")
-    return _pieces(cell, "[;|]")
+class NamesReader(CellReader):
+    """A column whose cells name labels."""
+
+    def __init__(self, parser: CellParser, task: Task) -> None:
+        super().__init__(parser)
+        self.task = task
+        self.index = {canonical(label): position for position, label in enumerate(task.labels)}
+        self.unknown = np.full(len(task.labels), np.nan, np.float32)
+
+    def row(self, values: dict[str, float], otherwise: float) -> np.ndarray:
+        row = np.full(len(self.index), otherwise, np.float32)
+        for name, value in values.items():
+            if canonical(name) not in self.index:
+                raise ValueError(
+                    f"is not among the labels, which are: {listing(self.task.labels)}. Correct it or leave it blank"
+                )
+            if value < 0:
+                raise ValueError("holds a negative number. If that means unknown, name it with --unknown_values")
+            row[self.index[canonical(name)]] = value
+        return row
+
+    def is_missing(self, name: str) -> bool:
+        return self.parser.is_unknown(name) or (name.casefold() in NO_CLASS and canonical(name) not in self.index)
 
 
-def _quoted(cell: str) -> list[str]:
-    inside = cell[1:-1] if cell[:1] + cell[-1:] in ("[]", "{}") else ""
-    return [item.strip() for _, item in re.findall(r"""(?<![^\s,])(["'])(.*?)\1(?![^\s,])""", inside) if item.strip()]
+class ClassReader(NamesReader):
+    """Exclusive classes. Since one annotator gives one class, a cell with several holds votes."""
+
+    def read(self, cell: LabelCell) -> tuple[Any, float]:
+        # A stored run's class may look like a list, as `[deleted]` does.
+        if isinstance(cell, str) and not self.parser.class_names and canonical(cell) in self.index:
+            return self.value(cell.strip())
+        return super().read(cell)
+
+    def value(self, answer: str | list[str] | dict[str, float]) -> tuple[Any, float]:
+        if isinstance(answer, list):
+            return self.mean(answer)
+        if isinstance(answer, dict):
+            row = self.row({class_name(name): value for name, value in answer.items()}, 0)
+            return (row / total, total if total > 1 + ROUNDING else 0) if (total := row.sum()) else (self.unknown, 0)
+        if self.is_missing(answer):
+            return self.unknown, 0
+        if canonical(class_name(answer)) not in self.index and len(votes := joined_votes(answer)) > 1:
+            return self.mean(votes)
+        return self.row({class_name(answer): 1}, 0), 0
 
 
-def _pieces(text: str, separator: str = ",") -> list[str]:
-    return [piece.strip() for piece in re.split(separator, text) if piece.strip()]
+class ListReader(NamesReader):
+    """Independent labels: a list of those that hold, a flag for each by position, or an object of flags."""
+
+    def value(self, answer: str | list[str] | dict[str, float]) -> tuple[Any, float]:
+        if isinstance(answer, dict):
+            if max(answer.values()) > 1 and not self.parser.options.votes_out_of:
+                raise ValueError("holds a number above 1. If the numbers count votes, pass --votes_out_of")
+            return self.row(answer, np.nan), 0
+        positions = positional_labels(str(self.task.column), len(self.index))
+        if set(positions) == set(self.task.labels):
+            flags = answer if isinstance(answer, list) else joined_votes(answer)
+            if len(flags) != len(positions):
+                raise ValueError(f"does not have a flag for each of the {len(positions)} labels. Correct it")
+            reader = BinaryReader(self.parser)
+            return self.row({name: reader.mean([flag])[0] for name, flag in zip(positions, flags, strict=True)}, 0), 0
+        names = answer if isinstance(answer, list) else listed_labels(answer, self.index)
+        # doccano joins labels with this mark, and a file to predict comes without --label_separator.
+        names = [
+            own for name in names for own in ([name] if canonical(name) in self.index else pieces(name, "#") or [name])
+        ]
+        known = [name for name in names if not self.is_missing(name)]
+        return (self.row(dict.fromkeys(known, 1), 0) if known or not names else self.unknown), 0
 
 
-def _items(cell: str, whole: Collection[str]) -> list[str] | None:
-    """The labels that a cell lists. A comma separates two, except in quotes and in the plain names that are `whole`."""
-    phrases = _phrases(cell)
-    if phrases is None or _quoted(cell.strip()):
-        return phrases
-    items = [item for phrase in phrases for item in ([phrase] if canonical(phrase) in whole else _pieces(phrase))]
-    return [] if [canonical(item) for item in items] == ["none"] else items
+def _share_of_ones(shares: dict[str, float]) -> tuple[float, float]:
+    by_side = {number(name): share for name, share in shares.items()}
+    if not set(by_side) <= {0, 1} or min(by_side.values()) < 0:
+        raise ValueError("is an object of several labels. Give its column alone as --labels, or the path of one label")
+    total = sum(by_side.values())
+    if len(by_side) == 1 and total <= 1:
+        return by_side.get(1, 1 - total), 0
+    return by_side.get(1, 0) / total if total else np.nan, total if total > 1 + ROUNDING else 0
 
 
-def _class(cell: str) -> list[str] | None:
-    # A spreadsheet or pandas may have turned the class 2 into 2.0.
-    return [re.sub(r"^(-?\d+)[.,]0+$", r"\1", cell.strip())] if cell.strip() else None
+def _not_a_share(cell: str, value: float | None) -> str:
+    advice = [
+        "is not a label. Write 0 or 1, yes or no, true or false, or a share from 0 to 1, and leave unknown cells blank"
+    ]
+    if len(cell) <= 40 and "," not in cell:
+        advice.append(f"If it means unknown, pass {unknown_flag(cell)}")
+    if value is not None and value > 1 and value.is_integer():
+        advice.append("If the cells count votes, give --votes_out_of their total, as a number or a column")
+    advice.append("If the column names classes, give it alone as --labels, with --label_format classes")
+    return ". ".join(advice)
 
 
-def _names(table: Table, column: str, cell: str, exclusive: bool, whole: Collection[str]) -> list[str] | None:
-    names = _class(cell) if exclusive else _items(cell, whole)
-    if names and (coded := table.class_names.get(column)):
-        # The Hub marks an unlabelled row with -1.
-        known = all(name.isdecimal() and int(name) < len(coded) for name in names)
-        return [coded[int(name)] for name in names] if known else None
-    return names
-
-
-def _decode(table: Table, column: str, parse: Callable[[str], Any], unknown: Any, complain: Complaint) -> np.ndarray:
-    """Parse each distinct cell once: label columns have few."""
-    cells = table.cells(column)
+def _decode(
+    table: Table, column: str, cells: Sequence[LabelCell], reader: CellReader, complain: Complaint
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's values and its number of votes. Each distinct cell is read once: label columns have few."""
     codes = {cell: code for code, cell in enumerate(dict.fromkeys(cells))}
-    values, faulted = [], False
+    if reader.parser.options.label_format is None and isinstance(reader, BinaryReader) and joins_digits(codes):
+        reader = BinaryReader(replace(reader.parser, options=replace(reader.parser.options, label_format="votes")))
+    results, faulted = [], False
     for cell in codes:
         try:
-            values.append(parse(cell))
+            results.append(reader.read(cell))
         except ValueError as fault:
             if not faulted:
-                complain(f"{table.place(cells.index(cell), column)}: {cell[:40]!r} {fault}.")
-            values.append(unknown)
+                complain(f"{table.place(cells.index(cell), column)}: {shown_cell(cell)} {fault}.")
+            results.append((reader.unknown, 0))
             faulted = True
-    return np.array(values, np.float32)[np.fromiter(map(codes.__getitem__, cells), np.intp, len(cells))]
+    rows = np.fromiter(map(codes.__getitem__, cells), np.intp, len(cells))
+    values, voters = (np.array(own, np.float32)[rows] for own in zip(*results, strict=True))
+    return values.reshape(len(rows), -1), voters[:, None]
 
 
-def vote_columns(table: Table, label: str) -> list[str]:
-    """Columns such as toxic_a1 or Annotator2_toxic."""
-    name = re.escape(canonical(label))
-    pattern = re.compile(f"{_VOTER}[_.]{name}|{name}[_.]{_VOTER}")
-    return [column for column in table.header if pattern.fullmatch(canonical(column))]
+def shown_cell(cell: LabelCell) -> str:
+    return repr(cell[:40]) if isinstance(cell, str) else f"one of the votes {str(list(cell))[:60]}"
 
 
-def voted_labels(table: Table) -> list[str]:
-    """The labels that have such columns."""
-    pattern = re.compile(f"^{_VOTER}[_.]|[_.]{_VOTER}$", re.IGNORECASE)
-    return list(dict.fromkeys(pattern.sub("", column) for column in table.header if pattern.search(column)))
+def _read_label(table: Table, name: str, reader: CellReader, complain: Complaint) -> tuple[np.ndarray, ...]:
+    """What a label's own column states, then the soft label and its votes, which annotators' columns may give."""
+    stated = np.full((len(table), np.size(reader.unknown)), np.nan, np.float32)
+    voters = np.zeros((len(table), 1), np.float32)
+    if column := table.find(name):
+        stated, voters = _decode(table, column, table.label_cells(column), reader, complain)
+        if reader.parser.options.votes_out_of and not isinstance(reader, ClassReader):
+            voters = _vote_totals(table, reader.parser.options, complain)
+            stated = _as_shares(table, column, stated, voters, complain)
+    if votes := column_votes(table, name):
+        voted, counts = _decode(
+            table, *votes, BinaryReader(reader.parser) if type(reader) is HardReader else reader, complain
+        )
+        return np.where(np.isnan(stated), voted, stated), np.where(np.isnan(voted), stated, voted), counts
+    return stated, stated, voters
 
 
-def has_label(table: Table, label: str) -> bool:
-    return bool(table.find(label) or vote_columns(table, label))
+def _vote_totals(table: Table, options: ReadOptions, complain: Complaint) -> np.ndarray:
+    total = str(options.votes_out_of)
+    if total.isdecimal():
+        return np.full((len(table), 1), int(total), np.float32)
+    column = table.require(total, "Give --votes_out_of a number, or the column that holds each row's number of votes.")
+    return np.nan_to_num(
+        _decode(table, column, table.cells(column), BinaryReader(CellParser(column, options)), complain)[0]
+    )
+
+
+def _as_shares(table: Table, column: str, counts: np.ndarray, totals: np.ndarray, complain: Complaint) -> np.ndarray:
+    unsound = ((counts > totals) | (counts % 1 > 0)).any(axis=1)
+    if unsound.any():
+        row = int(unsound.argmax())
+        complain(
+            f"{table.place(row, column)}: {table.cells(column)[row][:40]!r} is no count of votes out of "
+            f"{totals[row, 0]:g}. Check --votes_out_of."
+        )
+    return counts / np.where(unsound[:, None] | (totals == 0), np.nan, totals)
+
+
+def _labels(stated: np.ndarray, soft: np.ndarray, voters: np.ndarray, exclusive: bool = False) -> Labels:
+    gold = majority(stated) if exclusive else np.floor(stated + 0.5)
+    has_votes = bool((voters > 1).any())
+    is_soft = has_votes or not np.array_equal(gold, soft, equal_nan=True)
+    return Labels(gold, soft if is_soft else None, np.broadcast_to(voters, gold.shape) if has_votes else None)
+
+
+def majority(shares: np.ndarray) -> np.ndarray:
+    """The class with the most votes. A tie has none, and giving it to the first class would bias the scores."""
+    leads = shares > shares.max(axis=1, keepdims=True) - np.float32(1e-6)
+    return np.where(leads.sum(axis=1, keepdims=True) == 1, leads, np.float32(np.nan))
 
 
 def read_columns(
-    table: Table, labels: Sequence[str], complain: Complaint, hard: bool = False
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """Gold and, where there are votes or shares, soft labels. An absent column is unknown."""
-    stated = np.full((len(table), len(labels)), np.nan, np.float32)
-    voted = stated.copy()
-    has_voters = any(re.search(_VOTER, canonical(column)) for column in table.header)
-    for index, label in enumerate(labels):
-        if column := table.find(label):
-            stated[:, index] = _decode(table, column, _hard if hard else _soft, np.nan, complain)
-        if has_voters and (voters := vote_columns(table, label)):
-            votes = np.array([_decode(table, voter, _vote, np.nan, complain) for voter in voters])
-            with np.errstate(invalid="ignore"):
-                voted[:, index] = np.nansum(votes, axis=0) / (~np.isnan(votes)).sum(axis=0)
-    soft = np.where(np.isnan(voted), stated, voted)
-    gold = np.floor(np.where(np.isnan(stated), voted, stated) + 0.5)
-    return gold, None if np.isnan(voted).all() and np.array_equal(gold, soft, equal_nan=True) else soft
+    table: Table, labels: Sequence[str], complain: Complaint, options: ReadOptions = NO_OPTIONS, *, hard: bool = False
+) -> Labels:
+    """A column, or a set of annotators' columns, for each label. An absent column is unknown."""
+    reader = HardReader if hard else BinaryReader
+    # With several columns, `classes` says that they exclude each other, and nothing about their cells.
+    options = options if options.label_format == "votes" else replace(options, label_format=None)
+    parts = [_read_label(table, label, reader(CellParser(label, options)), complain) for label in labels]
+    stated, soft, voters = (np.hstack(own) for own in zip(*parts, strict=True))
+    if options.blank_is_zero:
+        # A column that is absent altogether stays unknown.
+        blank = np.isnan(stated) & [has_label(table, label) for label in labels]
+        stated[blank] = soft[blank] = 0
+    return _labels(stated, soft, voters)
 
 
-def read_named(table: Table, column: str, task: Task, complain: Complaint) -> np.ndarray:
-    """Gold from the one column that names a row's class or lists its labels."""
-    index = {canonical(label): position for position, label in enumerate(task.labels)}
-    unknown = np.full(len(index), np.nan, np.float32)
-
-    def parse(cell: str) -> np.ndarray:
-        names = _names(table, column, cell, task.label_type == "exclusive", index)
-        if names is None:
-            return unknown
-        row = np.zeros_like(unknown)
-        with contextlib.suppress(KeyError):
-            row[[index[canonical(name)] for name in names]] = 1
-            return row
-        raise ValueError(f"is not among the labels, which are: {listing(task.labels)}. Correct it or leave it blank")
-
-    return _decode(table, column, parse, unknown, complain)
-
-
-def infer_task(names: Sequence[str], tables: Sequence[Table], label_format: str | None = None) -> Task:
-    """The task that `--labels` describes. One column may hold a binary label, class names or label lists."""
-    task = _described_task(names, tables, label_format)
-    taken = {"id", *(canonical(f"prob_{label}") for label in task.labels)}
-    if clashes := [label for label in task.labels if canonical(label) in taken]:
-        raise UserError(
-            f"{tables[0].file}, column {task.column or clashes[0]!r}: a label can't be named {clashes[0]!r}, "
-            "since prediction tables have a column of that name already. Rename it."
+def read_class_columns(table: Table, task: Task, complain: Complaint, options: ReadOptions) -> Labels:
+    """Exclusive classes with a column each: of flags, shares or counts."""
+    gold, soft, voters = read_columns(table, task.labels, complain, options)
+    shares = gold if soft is None else soft
+    unsound = np.abs(shares.sum(axis=1) - 1) > ROUNDING
+    if unsound.any():
+        complain(
+            f"{table.place(int(unsound.argmax()))}: {listing(task.labels)} do not add up to one class or to all the "
+            "votes. Correct the row, or pass --label_format lists if these labels are independent."
         )
-    return task
+    shares = np.where(unsound[:, None] | np.isnan(shares).any(axis=1, keepdims=True), np.float32(np.nan), shares)
+    return Labels(majority(shares), None if soft is None else shares, voters)
 
 
-def _described_task(names: Sequence[str], tables: Sequence[Table], label_format: str | None) -> Task:
-    _check_count(len(names), "--labels names")
-    if len(names) > 1:
-        if label_format:
-            raise UserError("--label_format describes a single column. Give --labels one name, or drop the flag.")
-        return custom_task(tuple(names))
-    holders = [(table, column) for table in tables if (column := table.find(names[0]))]
-    cells: Counter[str] = Counter()
-    for table, column in holders:
-        cells.update(table.cells(column))
-    # The commonest cells show the format, and a column of free text is then refused without parsing all of it.
-    cells = Counter({cell: count for cell, count in cells.most_common(10 * MAX_LABELS) if cell.strip()})
-    if label_format is None:
-        numbers = [cell for cell in cells if _number(cell) is not None]
-        coded = any(column in table.class_names for table, column in holders)
-        # A few words among numbers are slips to report, not classes.
-        if not coded and (2 * len(numbers) > len(cells) or 2 * sum(cells[n] for n in numbers) >= cells.total()):
-            return custom_task(tuple(names))
-    exclusive, whole = _reading(cells, label_format, f"{tables[0].file}, column {names[0]!r}")
-
-    spellings: Counter[str] = Counter()
-    for table, column in holders:
-        for cell, count in Counter(table.cells(column)).items():
-            spellings.update(dict.fromkeys(_names(table, column, cell, exclusive, whole) or (), count))
-        _check_count(len(set(map(canonical, spellings))), f"{table.file}, column {column!r} holds")
-    # "Spam" and "spam" are one class, under the commoner spelling.
-    labels = {canonical(name): name for name in sorted(spellings, key=lambda name: (spellings[name], name))}
-    if len(labels) < (2 if exclusive else 1):
-        raise UserError(
-            f"{tables[0].file}, column {names[0]!r} has no two classes to tell apart "
-            f"({listing(labels.values()) or 'it names none'}). Label the other rows too: a blank cell means unknown."
-        )
-    return custom_task(in_order(labels.values()), exclusive, names[0])
-
-
-def in_order(labels: Iterable[str]) -> tuple[str, ...]:
-    """Splits depend on the order of the labels, so it must stay as it is: all separators sort as one underscore."""
-    return tuple(sorted(labels, key=lambda label: (re.sub(r"[\s_/-]+", "_", canonical(label)), canonical(label))))
-
-
-def _reading(cells: Collection[str], label_format: str | None, place: str) -> tuple[bool, set[str]]:
-    """Whether the cells name exclusive classes, and which names with a comma stay whole if they are lists instead.
-
-    A comma may be part of a name, as in "Health, safety". What tells a list is that its pieces recur in other company.
-    """
-    if label_format:
-        return label_format == "classes", set()
-    listed = [_phrases(cell) or [] for cell in cells]
-    pieces = {phrase: frozenset(map(canonical, _pieces(phrase))) for phrases in listed for phrase in phrases}
-    company = Counter(piece for own in set(pieces.values()) for piece in own)
-    recurs = {phrase: [company[piece] > 1 for piece in own] for phrase, own in pieces.items() if len(own) > 1}
-    entries = {frozenset(map(canonical, phrases)) for phrases in listed}
-    uses = Counter(entry for own in entries for entry in own)
-    quoted = {canonical(phrase) for cell in cells for phrase in _quoted(cell.strip())}
-
-    if any(cell.lstrip().startswith("[") for cell in cells):
-        return False, quoted
-    if any(len(own) > 1 and uses[entry] > 1 for own in entries for entry in own):
-        # The column has another separator. Beside that in one cell, a comma is likelier to be part of a name.
-        beside = {entry for own in entries if len(own) > 1 for entry in own}
-        unsure = [phrase for phrase in recurs if not all(recurs[phrase])]
-        if doubtful := [phrase for phrase in unsure if canonical(phrase) not in beside]:
-            raise UserError(
-                f"{place}: {doubtful[0][:60]!r} could be one label, or several. If a comma always separates labels, "
-                'pass --label_format lists. Otherwise write the lists as JSON, such as ["a, b", "c"].'
-            )
-        return False, set(map(canonical, unsure))
-    if any(map(all, recurs.values())):
-        return False, set()
-    if doubtful := [phrase for phrase in recurs if any(recurs[phrase])]:
-        raise UserError(
-            f"{place}: {doubtful[0][:60]!r} could be one class, or a list of labels. "
-            "Pass --label_format classes or --label_format lists."
-        )
-    return True, set()
-
-
-def _check_count(count: int, subject: str) -> None:
-    if count > MAX_LABELS:
-        raise UserError(f"{subject} more than the limit of {MAX_LABELS:,} labels. Check --labels, or merge rare ones.")
+def read_named(table: Table, task: Task, complain: Complaint, options: ReadOptions) -> Labels:
+    """The one column, or set of annotators' columns, that names a row's class or lists its labels."""
+    name, exclusive = str(task.column), task.label_type == "exclusive"
+    parser = CellParser(name, options, table.class_names.get(table.find(name) or name, ()))
+    reader = (ClassReader if exclusive else ListReader)(parser, task)
+    stated, soft, voters = _read_label(table, name, reader, complain)
+    if options.blank_is_zero and not exclusive:
+        stated, soft = np.nan_to_num(stated), np.nan_to_num(soft)
+    return _labels(stated, soft, voters, exclusive)

@@ -3,11 +3,13 @@
 import functools
 import logging
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
+from polarkit.data.archives import unzipped
 from polarkit.data.dataset_cards import declared_files, declared_patterns
 from polarkit.data.formats import STDIN, format_of, is_stdin
 from polarkit.data.frames import as_table
@@ -50,15 +52,29 @@ def locate(source: Source, options: ReadOptions) -> Location:
     if is_stdin(path):
         return STDIN
     if not path.exists():
-        if not hub.HUB_ID.fullmatch(str(source)) or format_of(path) or path.parent.is_dir():
+        if not hub.HUB_ID.fullmatch(str(source)) or format_of(path) or path.suffix == ".zip" or path.parent.is_dir():
             raise UserError(f"{source} does not exist. Give a file, a folder, or a Hub dataset as USER/NAME.")
-        path = hub.dataset_folder(str(source), lambda card: list(chain(*declared_patterns(card, config).values())))
-    if config and path.is_dir() and not declared_patterns(path, config):
+        path = hub.dataset_folder(str(source), lambda card: _files_of(config, card))
+    if path.suffix.lower() == ".zip" and path.is_file():
+        path = unzipped(path)
+    if config and not path.is_file() and not declared_patterns(path, config):
         for subset in (path / config, path / "data" / config):
             if subset.is_dir():
                 return subset
         raise UserError(f"{source} has no subfolder {config!r}. Check --dataset_config_name.")
     return path
+
+
+def _files_of(config: str | None, card_folder: Path) -> list[str]:
+    """Patterns for what to download of a Hub dataset, or none for all of it."""
+    declared = list(chain(*declared_patterns(card_folder, config).values()))
+    return declared or ([f"{config}/*", f"data/{config}/*"] if config else [])
+
+
+def split_named_in(cell: str) -> str | None:
+    """The split that a value such as `dev` or `TRAIN_EN` names, unless it names several."""
+    named = {SPLIT_NAMES[word.lower()] for word in _SPLIT_WORD.findall(cell)}
+    return named.pop() if len(named) == 1 else None
 
 
 def subtask_folders(path: Location) -> dict[int, Location]:
@@ -84,7 +100,29 @@ def _data_files(folder: Path) -> list[Path]:
 
 def split_files(source: Location, config: str | None = None) -> Mapping[str | None, Sequence[Location]]:
     """The files or tables of each split. Those that belong to none come under None."""
-    return _split_tables(source) if isinstance(source, InMemory) else _split_folder(source, config)
+    if isinstance(source, InMemory):
+        return _split_tables(source)
+    splits = _split_folder(source, config)
+    _refuse_parallel_files(source, splits)
+    return splits
+
+
+def _refuse_parallel_files(folder: Path, splits: dict[str | None, list[Path]]) -> None:
+    """Read as they are, the lines of labels would pass for posts."""
+    pairs = {}
+    for split, files in splits.items():
+        lines = [file for file in files if format_of(file) == "text"]
+        labels = [file for file in lines if re.search("(?<![a-z])labels?(?![a-z])", file.name.lower())]
+        if len(labels) == 1 and len(lines) == 2:
+            pairs[split or "posts"] = next(file for file in lines if file not in labels), labels[0]
+    if pairs:
+        joins = (f"paste {shlex.join(map(str, pair))} > joined/{split}.tsv" for split, pair in pairs.items())
+        texts = pairs.get("test", next(iter(pairs.values())))[0]
+        raise UserError(
+            f"{folder} has its texts and its labels in parallel files. To score the texts, name their file alone, "
+            f"as in --input {shlex.quote(str(texts))}. To use the labels, run `mkdir joined && {' && '.join(joins)}`, "
+            "and pass --data joined --column_names text,label --literal_quotes --labels label."
+        )
 
 
 def _split_tables(source: InMemory) -> dict[str | None, list[InMemory]]:
@@ -115,7 +153,7 @@ def _split_folder(path: Path, config: str | None = None) -> dict[str | None, lis
             named[SPLIT_NAMES[entry.name.lower()]].append(entry)
     # Inside a split's own folder, every file belongs to that split.
     for entry in [] if path.name.lower() in SPLIT_NAMES else files:
-        if words := _SPLIT_WORD.findall(entry.name.split(".")[0]):
+        if words := _SPLIT_WORD.findall(entry.name):
             named[SPLIT_NAMES[words[-1].lower()]].append(entry)
 
     for split, entries in named.items():

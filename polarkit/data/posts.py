@@ -26,6 +26,8 @@ class Posts:
     after: np.ndarray | None = None
     # From `copies.copy_groups`, which a corpus runs once over all its splits.
     copies: np.ndarray | None = None
+    # How many votes each value of `soft` is the mean of, or 0 where that is not known.
+    voters: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -39,6 +41,8 @@ class Posts:
         values = getattr(self, name)
         if values is not None:
             return values
+        if name == "voters":
+            return np.zeros(self.gold.shape, np.float32)
         return {"soft": self.gold, "groups": self.ids}.get(name, np.full(len(self), "", dtype=object))
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, groupby
 from pathlib import Path
@@ -10,12 +10,14 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from polarkit.data.annotators import BY_FILE, annotator_advice, has_label, one_row_a_post, refuse_unmerged
 from polarkit.data.context import REFERENCES, has_references, with_context
-from polarkit.data.formats import MAX_TEXT_LENGTH, ROWS_PER_CHUNK, read_file
+from polarkit.data.exports import reshaped, with_texts_from_files
+from polarkit.data.formats import MAX_TEXT_LENGTH, ROWS_PER_CHUNK, is_stdin, read_file
 from polarkit.data.frames import table_of
 from polarkit.data.headers import LANGUAGE_NAMES, expected_names, find_roles
 from polarkit.data.ids import Occurrences, digests, given_ids, hash_ids
-from polarkit.data.labels import Complaint, has_label, read_columns, read_named, refuse
+from polarkit.data.labels import Complaint, Labels, read_class_columns, read_columns, read_named, refuse
 from polarkit.data.languages import code_of, normalise, refuse_slip
 from polarkit.data.layouts import (
     Location,
@@ -45,10 +47,24 @@ def file_tables(
     files: Sequence[Location],
     origin: Location,
     options: ReadOptions,
-    names: Iterable[str],
+    labels: Sequence[str],
+    others: Iterable[str] = (),
     rows_per_chunk: int = ROWS_PER_CHUNK,
 ) -> Iterator[Table]:
-    expected = expected_names(options, names)
+    """The files' rows in pieces, a row for each post. The names of `labels` and `others` help to find a header."""
+    say = functools.cache(lambda message: log.warning("note: %s", message))
+    tables = _stored_tables(files, origin, options, expected_names(options, (*labels, *others)), rows_per_chunk, say)
+    return one_row_a_post((reshaped(table, labels, say) for table in tables), len(files), options, labels, say)
+
+
+def _stored_tables(
+    files: Sequence[Location],
+    origin: Location,
+    options: ReadOptions,
+    expected: Collection[str],
+    rows_per_chunk: int,
+    say: Callable[[str], None],
+) -> Iterator[Table]:
     for flag, given in (("--language", [options.language or ""]), ("--languages", options.languages or ())):
         for name in given:
             refuse_slip(name, flag)
@@ -67,6 +83,7 @@ def file_tables(
                 named, trusted = UNKNOWN_LANGUAGE, True
                 if not (options.language_column or any(map(table.find, LANGUAGE_NAMES))):
                     _note_name_passed_over(file)
+            table = table if is_stdin(file) else with_texts_from_files(table, file, options, say)
             yield replace(table, language=normalise(options.language or named))
 
 
@@ -81,10 +98,12 @@ def _note_name_passed_over(file: Path) -> None:
     log.warning("note: the name of %s is not taken for a language. If it is one, pass --language.", file)
 
 
-def read_tables(source: Source, options: ReadOptions, names: Iterable[str] = ()) -> Iterator[Table]:
-    """The raw cells of a file or of one split's folder, in pieces. `names` helps to find a header under a title."""
+def read_tables(
+    source: Source, options: ReadOptions, labels: Sequence[str] = (), others: Iterable[str] = ()
+) -> Iterator[Table]:
+    """`file_tables`, for a file or one split's folder."""
     path = _layers(locate(source, options), None)[0]
-    return file_tables(files_to_score(path, options), path, options, names)
+    return file_tables(files_to_score(path, options), path, options, labels, others)
 
 
 class Reader:
@@ -104,6 +123,7 @@ class Reader:
         self.task, self.options, self.checked = task, options, checked
         self.need_text, self.unique_ids = need_text, unique_ids
         self.said = set() if said is None else said
+        self.files: set[str] = set()
         self.seen_texts, self.seen_ids = Occurrences(), Occurrences()
 
     def say(self, message: str, topic: str | None = None) -> None:
@@ -113,15 +133,24 @@ class Reader:
 
     def convert(self, table: Table) -> Posts:
         roles = find_roles(table, self.options, label_names(self.task), self.need_text, self.say)
+        self.files.add(table.file)
         texts = [""] * len(table)
         if roles.text:
             texts = checked_texts(table.texts(roles.text), lambda row: table.place(row, roles.text))
+            if roles.text not in table.header and None in table.objects(roles.text):
+                self.say(f"some rows of {table.file} have no {roles.text}, so their texts are empty.")
         langs = self._languages(table, roles.language) if roles.language else [table.language] * len(table)
         groups = np.array([cell.strip() for cell in table.cells(roles.group)], object) if roles.group else None
         ids = self._ids(table, roles.id, texts if roles.text else None)
+        gold, soft, voters = self._labels(table)
         return Posts(
-            np.array(ids, object), np.array(langs, object), np.array(texts, object), *self._gold(table), groups
+            np.array(ids, object), np.array(langs, object), np.array(texts, object), gold, soft, groups, voters=voters
         )
+
+    def kept_column(self, table: Table, column: str) -> pa.Array:
+        """For the output. A text that came in pieces is shown as it was scored."""
+        roles = find_roles(table, self.options, label_names(self.task), self.need_text, self.say)
+        return pa.array(table.texts(column), pa.string()) if column == roles.text else table.typed(column)
 
     def whole(self, tables: Iterable[Table]) -> list[Posts]:
         """Each file's posts, with their context where the file has references."""
@@ -129,6 +158,8 @@ class Reader:
         for _, group in groupby(tables, lambda table: table.file):
             pieces = list(group)
             posts = concatenate([self.convert(table) for table in pieces])
+            if self.checked and self.need_text:
+                refuse_unmerged(pieces, posts.texts, self.options)
             if self.need_text and has_references(pieces[0]):
                 posts = with_context(posts, pieces)
             files.append(posts)
@@ -158,39 +189,45 @@ class Reader:
         if column and len(repeats := np.flatnonzero(self.seen_ids.earlier(digests(ids)))):
             fault = f"{table.place(repeats[0], column)}: duplicate id {ids[repeats[0]][:60]!r}."
             if self.unique_ids:
-                raise UserError(f"{fault} Give each row its own id, or pass --id_column none to have ids made.")
+                raise UserError(f"{fault} {self._advice_on_duplicates(table)}")
             self.say(f"{fault} Every row is kept, but such ids can't be joined on.", "duplicate ids")
         return ids
 
-    def _gold(self, table: Table) -> tuple[np.ndarray, np.ndarray | None]:
-        if self.task is None:
-            return np.empty((len(table), 0), np.float32), None
-        parts = [self._subtask_gold(table, subtask) for subtask in self.task.subtasks]
-        gold = np.hstack([hard for hard, _ in parts])
-        if all(soft is None for _, soft in parts):
-            return gold, None
-        return gold, np.hstack([hard if soft is None else soft for hard, soft in parts])
+    def _advice_on_duplicates(self, table: Table) -> str:
+        advice = annotator_advice(table)
+        if advice is None and len(self.files) > 1:
+            advice = f"If each file holds one annotator's labels, pass --annotator_column {BY_FILE}."
+        if advice is None or self.options.annotator_column:
+            return "Give each row its own id, or pass --id_column none to have ids made."
+        return f"{advice} If these are different posts, give each its own id."
 
-    def _subtask_gold(self, table: Table, task: Task) -> tuple[np.ndarray, np.ndarray | None]:
+    def _labels(self, table: Table) -> Labels:
+        if self.task is None:
+            return Labels(np.empty((len(table), 0), np.float32))
+        parts = [self._subtask_labels(table, subtask) for subtask in self.task.subtasks]
+        if len(parts) == 1:
+            return parts[0]
+        soft = [own.gold if own.soft is None else own.soft for own in parts]
+        voters = [np.zeros_like(own.gold) if own.voters is None else own.voters for own in parts]
+        return Labels(
+            np.hstack([own.gold for own in parts]),
+            np.hstack(soft) if any(own.soft is not None for own in parts) else None,
+            np.hstack(voters) if any(own.voters is not None for own in parts) else None,
+        )
+
+    def _subtask_labels(self, table: Table, task: Task) -> Labels:
         def overlook(message: str) -> None:
             self.say(f"{message.split('. ')[0]}. Such cells count as unknown.", "unreadable labels")
 
         complain: Complaint = refuse if self.checked and task in self.checked.subtasks else overlook
-        if task.column and (column := table.find(task.column)):
-            gold = read_named(table, column, task, complain)
-            return np.nan_to_num(gold) if self.options.blank_is_zero and task.label_type != "exclusive" else gold, None
+        if task.column and has_label(table, task.column):
+            return read_named(table, task, complain, self.options)
         if derived := task.rules.derive_labels(task, table, complain):
-            return derived
-        gold, soft = read_columns(table, task.labels, complain, hard=task.rules.hard_labels_only and self.need_text)
-        if self.options.blank_is_zero:
-            # A column that is absent altogether stays unknown.
-            blank = np.isnan(gold) & [has_label(table, label) for label in task.labels]
-            gold[blank] = 0
-            if soft is not None:
-                soft[blank] = 0
-        if task.label_type == "exclusive" and soft is not None:
-            gold = np.where(np.isnan(soft), soft, task.decide(soft))
-        return gold, soft
+            return Labels(*derived)
+        if task.label_type == "exclusive":
+            return read_class_columns(table, task, complain, self.options)
+        hard = task.rules.hard_labels_only and self.need_text
+        return read_columns(table, task.labels, complain, self.options, hard=hard)
 
 
 def checked_texts(texts: Sequence[str], place: Callable[[int], str]) -> list[str]:
@@ -281,10 +318,10 @@ def stream_posts(
         yield read_posts(source, task, options), None
         return
     reader = Reader(task, options, unique_ids=unique_ids)
-    tables = file_tables(files_to_score(path, options), path, options, (*label_names(task), *keep), rows_per_chunk)
+    tables = file_tables(files_to_score(path, options), path, options, label_names(task), keep, rows_per_chunk)
     count = 0
     for table, posts in _converted(reader, tables, context):
-        kept = {name: table.typed(table.require(name, "Check --keep_columns.")) for name in keep}
+        kept = {name: reader.kept_column(table, table.require(name, "Check --keep_columns.")) for name in keep}
         rows = in_languages(posts, options)
         if len(posts := posts.take(rows)):
             count += len(posts)

@@ -6,11 +6,13 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from polarkit.data.nested import follow, joined_text, paths_in, structure
 from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.errors import UserError
 
@@ -21,6 +23,19 @@ ESCAPED = re.compile(f"^'(?={FORMULA_START})")
 # "score -1" "score 1", nor "1/2" "1-2".
 _LETTER, _MARK = r"[^\s\d_/-]", "(?: [/-] |[ /-])"
 _SEPARATOR = re.compile(rf"(?<={_LETTER})(?:[ _/-]+(?={_LETTER})|{_MARK}(?=\d))|(?<=\d){_MARK}(?={_LETTER})")
+
+
+# How a list or an object begins, as JSON or Python writes it.
+STRUCTURE_STARTS = frozenset(("[]", "{}", '["', "['", "[{", "[[", '{"', "{'", "{\n", "[\n", "{ ", "[ "))
+
+
+class Votes(tuple):
+    """Several annotators' cells for one post. Every shape in which votes come is turned into this."""
+
+    __slots__ = ()
+
+
+LabelCell = str | Votes
 
 
 def canonical(name: str) -> str:
@@ -57,7 +72,7 @@ def as_text(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():
         # Spreadsheets keep 15 digits. A longer number is shown as the rounded value that it is.
         return str(int(value)) if abs(value) < 1e15 else f"{value:.14E}"
-    if isinstance(value, list | dict):
+    if isinstance(value, list | dict | Votes):
         return as_text(json.dumps(value, ensure_ascii=False, default=str))
     return value.isoformat() if isinstance(value, datetime.date) else str(value)
 
@@ -78,45 +93,115 @@ class Table:
     language: str = UNKNOWN_LANGUAGE
     # What the integers in a Hub dataset's ClassLabel columns stand for.
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    # Paths that some row has had. A file's pieces share it, so that a path may be absent from a later piece.
+    seen_paths: set[str] = field(default_factory=set)
 
     def __len__(self) -> int:
         return len(self.positions)
 
     def find(self, name: str) -> str | None:
-        """The header's spelling of a name."""
+        """The header's spelling of a name, or the name itself if it is a dotted path into a column."""
         wanted = canonical(name)
         matches = [cell for cell in self.header if cell == name] or [c for c in self.header if canonical(c) == wanted]
         if len(matches) > 1:
             raise UserError(f"{self.file} has {len(matches)} columns named {name!r}. Rename all but one.")
+        if not matches and "." in name and self._has_path(name):
+            return name
         return matches[0] if matches else None
 
     def require(self, name: str, remedy: str) -> str:
         column = self.find(name)
         if column is None:
             # In a wide file, the column that was meant must not be among those left unlisted.
-            near = difflib.get_close_matches(name, self.header, cutoff=0.5)
-            shown = listing(dict.fromkeys([*near, *self.header]))
+            paths = self.paths()
+            shown = listing(dict.fromkeys([*difflib.get_close_matches(name, paths, cutoff=0.5), *paths]))
             raise UserError(f"{self.file} has no column {name!r}. Its columns are: {shown}. {remedy}")
         return column
 
-    def cells(self, column: str) -> Sequence[str]:
+    def paths(self) -> list[str]:
+        """The header, with the paths inside a nested column in that column's place."""
+        paths: list[str] = []
+        for column in self.header:
+            inner = dict.fromkeys(path for value in self.stored(column)[:20] for path in paths_in(value, column))
+            paths += [path for path in inner if path != column] or [column]
+        return paths
+
+    def stored(self, column: str) -> Sequence[Any]:
+        """The values of one of the header's columns."""
         values = self.values[self.header.index(column)]
-        if isinstance(values, tuple):
-            return values
-        return [as_text(value) for value in values.tolist()]
+        return values if isinstance(values, tuple) else values.tolist()
+
+    def objects(self, column: str) -> Sequence[Any]:
+        """The values of a column or a path, in their own types."""
+        if column in self.header:
+            return self.stored(column)
+        head, keys = self._split_path(column)
+        return [follow(value, keys) for value in self.stored(head)] if head else [None] * len(self)
+
+    def cells(self, column: str) -> Sequence[str]:
+        values = self.objects(column)
+        return values if isinstance(values, tuple) else [as_text(value) for value in values]
+
+    def label_cells(self, column: str) -> Sequence[LabelCell]:
+        values = self.objects(column)
+        if isinstance(values, tuple) or Votes not in set(map(type, values)):
+            return self.cells(column)
+        return [value if isinstance(value, Votes) else as_text(value) for value in values]
 
     def texts(self, column: str) -> Sequence[str]:
-        """The cells of the column that holds the posts."""
-        return self.cells(column)
+        """The cells of the column that holds the posts. JSON source is never one."""
+        cells = self.cells(column)
+        suspects = [row for row, cell in enumerate(cells) if cell[:2] in STRUCTURE_STARTS]
+        if not suspects:
+            return cells
+        values, texts = self.objects(column), list(cells)
+        found = {row: own for row in suspects if (own := structure(cells[row])) is not None}
+        # Someone may post JSON, but not most of the people in a file.
+        is_usual = 2 * len(found) > sum(map(bool, cells))
+        for row, own in found.items():
+            if is_usual or not isinstance(values[row], str):
+                texts[row] = self._text_of(own, row, column)
+        return texts
+
+    def with_columns(self, columns: Mapping[str, Sequence[Any]]) -> "Table":
+        """A copy in which these columns are added, or replace those of the same name."""
+        kept = [(name, own) for name, own in zip(self.header, self.values, strict=True) if name not in columns]
+        added = [(name, np.fromiter(own, object, len(self))) for name, own in columns.items()]
+        header, values = zip(*kept, *added, strict=True)
+        return replace(self, header=header, values=values)
+
+    def _text_of(self, value: list | dict, row: int, column: str) -> str:
+        text = joined_text(value)
+        if text is None:
+            raise UserError(
+                f"{self.place(row, column)} holds JSON, not a text. "
+                f"Give --text_column the path of the text, one of: {listing(paths_in(value, column))}."
+            )
+        return as_text(text)
+
+    def _split_path(self, path: str) -> tuple[str | None, list[str]]:
+        """The column that a path begins with, which may have dots in its own name, and the keys after that."""
+        keys = path.split(".")
+        for length in range(len(keys) - 1, 0, -1):
+            if (head := ".".join(keys[:length])) in self.header:
+                return head, keys[length:]
+        return None, []
+
+    def _has_path(self, path: str) -> bool:
+        if path not in self.seen_paths:
+            head, keys = self._split_path(path)
+            if head and any(follow(value, keys) not in (None, []) for value in self.stored(head)):
+                self.seen_paths.add(path)
+        return path in self.seen_paths
 
     def typed(self, column: str) -> pa.Array:
         """A column to carry through, in its own type where the format has types and the values agree on one."""
-        values = self.values[self.header.index(column)]
-        if isinstance(values, pa.Array):
-            return values
+        if column in self.header and isinstance(array := self.values[self.header.index(column)], pa.Array):
+            return array
+        values = self.objects(column)
         if {type(value) for value in values} - {type(None)} in ({bool}, {int}, {float}, {int, float}, {list}):
             try:
-                return pa.array(values.tolist())
+                return pa.array(values)
             except (pa.ArrowException, OverflowError, UnicodeError):
                 pass
         return pa.array(self.cells(column), pa.string(), mask=pa.array([v is None for v in values], pa.bool_()))

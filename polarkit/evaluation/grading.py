@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from polarkit.data.labels import in_order, infer_task
+from polarkit.data.label_formats import in_order, infer_task
 from polarkit.data.languages import normalise
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts
 from polarkit.data.probabilities import Probabilities
@@ -35,16 +35,16 @@ class Gold:
     votes: np.ndarray
 
 
-def own_task(names: Sequence[str], label_format: str | None, gold: str, pred: Path, options: ReadOptions) -> Task:
-    """The task that --labels describes, with the classes that only the predictions have."""
+def own_task(names: Sequence[str], gold: str, pred: Path, options: ReadOptions) -> tuple[Task, ReadOptions]:
+    """`infer_task`, with the classes that only the predictions have."""
     predicted = [table for _, table in prediction_tables(pred, options)]
-    task = infer_task(names, [*read_tables(gold, options, names), *predicted], label_format)
+    task, options = infer_task(names, [*read_tables(gold, options, names), *predicted], options)
     if task.column is None:
-        return task
+        return task, options
     labels = {canonical(label): label for label in task.labels}
     for name in (name for table in predicted for name in table.header if name.startswith("prob_")):
         labels.setdefault(canonical(name.removeprefix("prob_")), name.removeprefix("prob_"))
-    return msgspec.structs.replace(task, labels=in_order(labels.values()))
+    return msgspec.structs.replace(task, labels=in_order(labels.values())), options
 
 
 def grade(task: Task, gold_source: str, pred: Path, options: ReadOptions) -> Scores:

@@ -2,14 +2,13 @@
 
 import re
 import tempfile
-import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from polarkit.data.archives import is_visible, zip_members
 from polarkit.data.formats import format_of, read_file
 from polarkit.data.headers import expected_names
 from polarkit.data.ids import given_ids
@@ -23,7 +22,6 @@ from polarkit.registry import SHARED_TASKS
 from polarkit.settings.config import ReadOptions
 from polarkit.tasks import Task, organisers_languages
 
-MAX_UNZIPPED_BYTES = 2**31
 _SUBTASK_NUMBER = re.compile(r"(?:subtask_?|_t)(\d)(?=[/_.])")
 
 
@@ -59,7 +57,7 @@ def _files(path: Path, scratch: Path) -> Iterator[tuple[str, Path]]:
         return
     for file in sorted(path.rglob("*")):
         name = file.relative_to(path).as_posix()
-        if file.is_file() and _visible(name):
+        if file.is_file() and is_visible(name):
             if file.suffix.lower() == ".zip":
                 yield from ((f"{name}/{inner}", copy) for inner, copy in _unzipped(file, scratch))
             else:
@@ -70,20 +68,10 @@ def _is_submitted(name: str) -> bool:
     return any(shared.is_submitted_file(name) for shared in SHARED_TASKS.values())
 
 
-def _visible(name: str) -> bool:
-    return not any(piece.startswith((".", "__MACOSX")) for piece in Path(name).parts)
-
-
 def _unzipped(path: Path, scratch: Path) -> list[tuple[str, Path]]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = [member for member in archive.infolist() if not member.is_dir() and _visible(member.filename)]
-            if sum(member.file_size for member in members) > MAX_UNZIPPED_BYTES:
-                raise UserError(f"{path} unzips to over {MAX_UNZIPPED_BYTES:,} bytes. Unzip it, and give the folder.")
-            # A folder for each member, because a zip can hold two files of one name.
-            return [(m.filename, Path(archive.extract(m, tempfile.mkdtemp(dir=scratch)))) for m in members]
-    except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:
-        raise UserError(f"{path} cannot be unzipped ({error}). Write it again, with no password.") from None
+    with zip_members(path) as (archive, members):
+        # A folder for each member, because a zip can hold two files of one name.
+        return [(m.filename, Path(archive.extract(m, tempfile.mkdtemp(dir=scratch)))) for m in members]
 
 
 def _tables(file: Path, shown: str, options: ReadOptions) -> list[Table]:
@@ -112,8 +100,8 @@ def read_predictions(subtask: Task, table: Table, options: ReadOptions) -> list[
     decided = _values(subtask, table, "pred_", hard=True)
     if decided is None:
         decided = _values(subtask, table, "", hard=not has_soft_track)
-    if decided is None and subtask.column and (column := table.find(subtask.column)):
-        decided = read_named(table, column, subtask, refuse)
+    if decided is None and subtask.column and table.find(subtask.column):
+        decided = read_named(table, subtask, refuse, options).gold
     prob = _values(subtask, table, "prob_", hard=False) if has_soft_track or decided is None else None
     if decided is not None and ((decided > 0) & (decided < 1)).any():
         decided, prob = None, decided
@@ -135,5 +123,5 @@ def _values(subtask: Task, table: Table, prefix: str, hard: bool) -> np.ndarray 
         return None
     # The reader would take annotators' votes, which --keep_columns may have carried along, for the values.
     alone = replace(table, header=found, values=[table.values[table.header.index(column)] for column in found])
-    whole, shares = read_columns(alone, names, refuse, hard)
+    whole, shares, _ = read_columns(alone, names, refuse, hard=hard)
     return whole if shares is None else shares

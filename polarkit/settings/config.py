@@ -28,6 +28,7 @@ from polarkit.settings.values import (
 from polarkit.tasks import TASKS
 
 PREPARATIONS = ("raw", "clean", "context")
+LABEL_FORMATS = ("classes", "lists", "votes")
 LOSSES = ("balanced", "bce", "focal", "weighted")
 PRECISIONS = ("bf16", "fp16", "fp32")
 TASK = OneOf(lambda: TASKS)
@@ -41,14 +42,20 @@ class ReadOptions:
 
     title: ClassVar[str] = "reading files"
 
-    text_column: str | None = setting(text, "needed only if it has no usual name, such as text, tweet or comment")
+    text_column: str | None = setting(text, "if it has no usual name, such as text; may be a path, as in data.text")
     id_column: str | None = setting(text, "default: id. With none, or without that column, ids are hashes of the texts")
     language_column: str | None = setting(text, "default: lang or language; none ignores it")
     language: str | None = setting(text, "of the rows that name none, as in eng, en or English")
     languages: tuple[str, ...] | None = setting(names, "read only these, as in eng,spa or en,es")
     encoding: str | None = setting(text, "for a legacy code page, such as cp1252; UTF-8 and UTF-16 need no flag")
     input_format: str | None = setting(one_of("csv", "jsonl", "lines"), "for standard input, or a misleading extension")
+    column_names: tuple[str, ...] | None = setting(names, "for a file with no header row, as in text,label")
     literal_quotes: bool = switch("quotes are part of the text, as in many TSV files")
+    label_format: str | None = setting(one_of(*LABEL_FORMATS), "what the label cells hold, where that is ambiguous")
+    label_separator: str | None = setting(values.separator, "between the labels in a cell, such as _", metavar="S")
+    unknown_values: tuple[str, ...] | None = setting(names, "label cells that mean unknown, as in NULL,-1")
+    annotator_column: str | None = setting(text, "for a row for each annotator; `file` if each has a file")
+    votes_out_of: str | None = setting(values.count_or_name, "the label cells count votes", metavar="N|COLUMN")
     blank_is_zero: bool = switch("a blank label cell means 0 or an empty list, not unknown")
     sheet: str | None = setting(text, "the worksheet, where a workbook has several that fit")
     dataset_config_name: str | None = setting(text, "the configuration or subfolder, where a data set has several")
@@ -64,8 +71,7 @@ class DataOptions(ReadOptions):
 
     task: str | None = setting(TASK, "a shared task; for your own labels use --labels instead")
     data: Source | None = setting(source("data"), "a file, a folder of splits or a Hub dataset; POLAR is downloaded")
-    labels: tuple[str, ...] | None = setting(names, "columns of 0/1 or soft labels, or one of classes or label lists")
-    label_format: str | None = setting(one_of("classes", "lists"), "for one ambiguous label column, such as 0/1/2")
+    labels: tuple[str, ...] | None = setting(names, "columns of 0/1 or soft labels, or one column of names or votes")
     group_column: str | None = setting(text, "rows that share a value, such as a thread, stay on one side of a split")
     test_share: float = setting(number(float, 0, 0.5), "of train, held out as test if there is none", default=0.0)
     max_train_samples: int | None = setting(COUNT, "from all languages; the same rows for every model and seed")

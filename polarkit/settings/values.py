@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 Number = TypeVar("Number", int, float)
 
 
@@ -66,9 +68,9 @@ SHARE = number(float, 0, 1)
 
 
 def boolean(value: Any) -> bool:
-    if not isinstance(value, bool):
+    if not isinstance(value, bool | np.bool_):
         raise ValueError(f"must be True or False, not {_shown(value)}")
-    return value
+    return bool(value)
 
 
 def text(value: Any) -> str:
@@ -79,6 +81,18 @@ def text(value: Any) -> str:
 
 def path(value: Any) -> Path:
     return Path(reference(value))
+
+
+def separator(value: Any) -> str:
+    if not text(value):
+        raise ValueError("must be one or more characters")
+    return value
+
+
+def count_or_name(value: Any) -> str:
+    """A whole number, or the name of a column that holds one."""
+    is_name = isinstance(value, str) and any(map(str.isalpha, value))
+    return value if is_name else str(COUNT(value))
 
 
 def reference(value: Any) -> str:

@@ -45,7 +45,7 @@ class DetestsDis(SharedTask):
         # A prediction table does have a column for each class.
         if subtask != IMPLICITNESS or table.find("NoStereotype"):
             return None
-        gold, votes = read_columns(table, VOTED_COLUMNS, complain)
+        gold, votes, _ = read_columns(table, VOTED_COLUMNS, complain)
         stereotype, implicit = gold.T
         hard = _implicitness(np.where(implicit == 1, 1, stereotype), implicit)
         return hard, None if votes is None else _implicitness(*votes.T)

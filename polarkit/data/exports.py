@@ -1,0 +1,131 @@
+"""What annotation tools and platforms export, reshaped into plain columns. Each shape is known by its own columns."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from polarkit.data.formats import whole_text
+from polarkit.data.headers import ID_NAMES, TEXT_NAMES
+from polarkit.data.tables import Table, Votes, as_text, canonical
+from polarkit.settings.config import ReadOptions
+
+# Where Twitter's two APIs put a post that `text` holds only the beginning of.
+WHOLE_TEXTS = ("extended_tweet.full_text", "note_tweet.text")
+Say = Callable[[str], None]
+
+
+def reshaped(table: Table, labels: Sequence[str], say: Say) -> Table:
+    header = set(table.header)
+    if "data" in header and (annotations := header & {"annotations", "completions"}):
+        table = _label_studio_tasks(table, min(annotations))
+    if is_label_studio_table(table):
+        table = _label_studio_rows(table, labels)
+    if is_doccano(table):
+        table = _doccano(table)
+    if "answer" in header:
+        table = _prodigy(table, labels, say)
+    for path in WHOLE_TEXTS:
+        if "text" in header and path.partition(".")[0] in header:
+            texts = [whole or cut for whole, cut in zip(table.objects(path), table.objects("text"), strict=True)]
+            table = table.with_columns({"text": texts, path: texts})
+    return table
+
+
+def is_label_studio_table(table: Table) -> bool:
+    """Its CSV and JSON-MIN exports have a row for each annotation."""
+    return {"annotator", "annotation_id", "id"} <= set(table.header)
+
+
+def is_doccano(table: Table) -> bool:
+    return {"id", "label", "Comments"} <= set(table.header)
+
+
+def _label_studio_tasks(table: Table, annotations: str) -> Table:
+    """Each field of a task's data becomes a column, and so does each question that the annotators answered."""
+    data, tasks = table.objects("data"), table.objects(annotations)
+    if not all(isinstance(own, dict) for own in data) or not all(isinstance(own, list | None) for own in tasks):
+        return table
+    answers = [
+        [_answers(own) for own in task or () if isinstance(own, dict) and not own.get("was_cancelled")]
+        for task in tasks
+    ]
+    columns = {key: [own.get(key) for own in data] for key in dict.fromkeys(key for own in data for key in own)}
+    for question in dict.fromkeys(name for task in answers for own in task for name in own):
+        # An annotation that was submitted without a choice says that no label applies.
+        columns[question] = [Votes(own.get(question, "[]") for own in task) for task in answers]
+    return table.with_columns(columns)
+
+
+def _answers(annotation: dict[str, Any]) -> dict[str, str]:
+    """By question, the chosen labels as a JSON list. What marks only a span of the text is no label of the post."""
+    answers = {}
+    for result in annotation.get("result") or ():
+        value = result.get("value") if isinstance(result, dict) else None
+        if isinstance(value, dict) and "start" not in value and (chosen := value.get(result.get("type"))) is not None:
+            # A taxonomy gives each choice with its ancestors.
+            listed = [own[-1] if isinstance(own, list) and own else own for own in _listed(chosen)]
+            answers[str(result.get("from_name"))] = as_text(listed)
+    return answers
+
+
+def _label_studio_rows(table: Table, labels: Sequence[str]) -> Table:
+    """One choice stands bare, even with a comma in its name, and several are JSON."""
+    annotated = table.cells("annotation_id")
+
+    def as_list(cell: str, annotation: str) -> str:
+        if cell.startswith(("{", "[")) or not annotation:
+            return cell
+        return json.dumps([cell] if cell else [])
+
+    columns = filter(None, map(table.find, labels))
+    return table.with_columns({column: list(map(as_list, table.cells(column), annotated)) for column in columns})
+
+
+def _doccano(table: Table) -> Table:
+    """It exports every post for every annotator, so an empty list is a post that was not labelled."""
+    cells = table.objects("label")
+    if not all(isinstance(cell, list) for cell in cells):
+        return table
+    return table.with_columns({"label": [Votes([as_text(cell)]) if cell else None for cell in cells]})
+
+
+def _prodigy(table: Table, labels: Sequence[str], say: Say) -> Table:
+    """A row's label is only a suggestion, until its `answer` accepts it."""
+    answers, columns = table.cells("answer"), list(filter(None, map(table.find, labels)))
+    if not set(answers) <= {"accept", "reject", "ignore"} or set(answers) == {"accept"} or "answer" in columns:
+        return table
+    if columns:
+        say(
+            f"the labels of {table.file} count as unknown where `answer` is not accept. If every row suggests the same "
+            "label, pass --labels answer --unknown_values ignore, so that the rejected rows are its negatives."
+        )
+    accepted = {
+        column: [
+            cell if answer == "accept" else None for cell, answer in zip(table.objects(column), answers, strict=True)
+        ]
+        for column in columns
+    }
+    return table.with_columns(accepted)
+
+
+def with_texts_from_files(table: Table, file: Path, options: ReadOptions, say: Say) -> Table:
+    """A table without texts may name, in one column, the .txt files in a folder beside it."""
+    if options.text_column or any(canonical(name) in TEXT_NAMES for name in table.header):
+        return table
+    for folder in sorted(file.parent.glob("[!.]*/")):
+        for column in table.header:
+            names = table.cells(column)
+            paths = (folder / f"{name.removesuffix('.txt')}.txt" for name in names)
+            # A cell is someone else's text, and must not be able to name a file in another folder.
+            if all(path.parent == folder and os.path.isfile(path) for path in paths):
+                say(f"taking the texts of {file} from the files in {folder} that its column {column!r} names.")
+                texts = [whole_text(folder / f"{name.removesuffix('.txt')}.txt", options) for name in names]
+                has_ids = options.id_column or any(map(table.find, ID_NAMES))
+                return table.with_columns({"text": texts} if has_ids else {"text": texts, "id": names})
+    return table
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
