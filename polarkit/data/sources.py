@@ -143,9 +143,7 @@ class Reader:
         groups = np.array([cell.strip() for cell in table.cells(roles.group)], object) if roles.group else None
         ids = self._ids(table, roles.id, texts if roles.text else None)
         gold, soft, voters = self._labels(table)
-        return Posts(
-            np.array(ids, object), np.array(langs, object), np.array(texts, object), gold, soft, groups, voters=voters
-        )
+        return Posts(_array(ids), _array(langs), _array(texts), gold, soft, groups, voters=voters)
 
     def kept_column(self, table: Table, column: str) -> pa.Array:
         """For the output. A text that came in pieces is shown as it was scored."""
@@ -230,12 +228,16 @@ class Reader:
         return read_columns(table, task.labels, complain, self.options, hard=hard)
 
 
+def _array(strings: Sequence[str]) -> np.ndarray:
+    return np.fromiter(strings, object, len(strings))
+
+
 def checked_texts(texts: Sequence[str], place: Callable[[int], str]) -> list[str]:
     if max(map(len, texts), default=0) > MAX_TEXT_LENGTH:
         row = next(row for row, text in enumerate(texts) if len(text) > MAX_TEXT_LENGTH)
         raise UserError(f"{place(row)}: the text is over the limit of {MAX_TEXT_LENGTH:,} characters. Shorten it.")
     # A file that has been through Windows gives the same texts, and so the same hash ids.
-    return [text.replace("\r\n", "\n") for text in texts]
+    return [text.replace("\r\n", "\n") if "\r" in text else text for text in texts]
 
 
 def in_languages(posts: Posts, options: ReadOptions) -> np.ndarray | slice:

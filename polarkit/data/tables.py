@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress, count, repeat
 from typing import Any
 
 import numpy as np
@@ -62,11 +63,13 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
 
 def as_text(value: Any) -> str:
     """A typed cell as it would stand in a CSV file."""
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
     if isinstance(value, str):
         # JSON can hold half of an emoji, which neither tokenizers nor Arrow accept.
         return value if value.isascii() else value.encode(errors="replace").decode()
+    if isinstance(value, int):
+        return str(value)
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
     if value is None or value != value:
         return ""
     if isinstance(value, float) and value.is_integer():
@@ -139,11 +142,14 @@ class Table:
         return [follow(value, keys) for value in self.stored(head)] if head else [None] * len(self)
 
     def cells(self, column: str) -> Sequence[str]:
+        array = self._arrow(column)
+        if array is not None and (pa.types.is_integer(array.type) or array.type in (pa.string(), pa.large_string())):
+            return array.cast(pa.large_string()).fill_null("").tolist()
         values = self.objects(column)
         return values if isinstance(values, tuple) else [as_text(value) for value in values]
 
     def label_cells(self, column: str) -> Sequence[LabelCell]:
-        values = self.objects(column)
+        values = () if self._arrow(column) is not None else self.objects(column)
         if isinstance(values, tuple) or Votes not in set(map(type, values)):
             return self.cells(column)
         return [value if isinstance(value, Votes) else as_text(value) for value in values]
@@ -151,11 +157,12 @@ class Table:
     def texts(self, column: str) -> Sequence[str]:
         """The cells of the column that holds the posts. JSON source is never one."""
         cells = self.cells(column)
-        suspects = [row for row, cell in enumerate(cells) if cell[:2] in STRUCTURE_STARTS]
-        if not suspects:
+        bracketed = compress(count(), map(str.startswith, cells, repeat(("[", "{"))))
+        suspects = (row for row in bracketed if cells[row][:2] in STRUCTURE_STARTS)
+        found = {row: own for row in suspects if (own := structure(cells[row])) is not None}
+        if not found:
             return cells
         values, texts = self.objects(column), list(cells)
-        found = {row: own for row in suspects if (own := structure(cells[row])) is not None}
         # Someone may post JSON, but not most of the people in a file.
         is_usual = 2 * len(found) > sum(map(bool, cells))
         for row, own in found.items():
@@ -169,6 +176,10 @@ class Table:
         added = [(name, np.fromiter(own, object, len(self))) for name, own in columns.items()]
         header, values = zip(*kept, *added, strict=True)
         return replace(self, header=header, values=values)
+
+    def _arrow(self, column: str) -> pa.Array | None:
+        values = self.values[self.header.index(column)] if column in self.header else None
+        return values if isinstance(values, pa.Array) else None
 
     def _text_of(self, value: list | dict, row: int, column: str) -> str:
         text = joined_text(value)
@@ -196,7 +207,7 @@ class Table:
 
     def typed(self, column: str) -> pa.Array:
         """A column to carry through, in its own type where the format has types and the values agree on one."""
-        if column in self.header and isinstance(array := self.values[self.header.index(column)], pa.Array):
+        if (array := self._arrow(column)) is not None:
             return array
         values = self.objects(column)
         if {type(value) for value in values} - {type(None)} in ({bool}, {int}, {float}, {int, float}, {list}):
