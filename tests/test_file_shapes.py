@@ -16,6 +16,7 @@ from test_data_corpus import load, write
 from test_data_files import save, streamed
 
 from polarkit.data import archives
+from polarkit.data.formats import ROWS_PER_CHUNK
 from polarkit.data.posts import concatenate
 from polarkit.data.sources import read_posts
 from polarkit.settings.config import ReadOptions
@@ -206,3 +207,79 @@ def test_a_split_column_that_cannot_be_understood_is_an_error(tmp_path, splits, 
     assert message in refusal(lambda: load(write(tmp_path / "a.csv", ["text", "x", "split"], *rows), "--labels", "x"))
     corpus = load(write(tmp_path / "a.csv", ["text", "x", "part"], *rows), "--labels", "x")
     assert np.array_equal([len(corpus.train) + len(corpus.validation), len(corpus.test)], [10, 0])
+
+
+def test_prodigys_question_for_each_label_gives_independent_labels(tmp_path):
+    answers = [("accept", "accept"), ("reject", "accept"), ("reject", "ignore")] * 4
+    records = (
+        {"text": f"post {n}", "label": label, "answer": answer, "_annotator_id": "jo"}
+        for n, own in enumerate(answers)
+        for label, answer in zip(("RUDE", "SPAM"), own, strict=True)
+    )
+    corpus = load(save(tmp_path, lines(*records), "a.jsonl"), "--labels", "label")
+    assert summary(corpus) == ("independent", 12, {"RUDE": 4, "SPAM": 8})
+    assert np.isnan(concatenate([corpus.train, corpus.validation]).gold).sum(axis=0).tolist() == [0, 4]
+
+
+def test_columns_that_only_resemble_an_export_are_left_alone(tmp_path):
+    odd = {"data": {"text": "other"}, "annotations": [{"result": 1}]}
+    records = ({"text": f"post {n}", "x": n % 2, "answer": "reject", **odd} for n in range(10))
+    corpus = load(save(tmp_path, lines(*records), "a.jsonl"), "--labels", "x")
+    assert summary(corpus) == ("binary", 10, {"x": 5}) and corpus.train.texts[0].startswith("post")
+
+
+def test_a_whole_tweet_its_id_and_its_language_are_found_beside_the_text(tmp_path):
+    cut = {"id": "a", "lang": "es", "text": "o…", "note_tweet": {"text": "one"}}
+    passed_on = {
+        "id": "b",
+        "lang": "es",
+        "text": "RT @x: t…",
+        "retweeted_status": {"text": "tw…", "extended_tweet": {"full_text": "two"}},
+    }
+    for content in (lines({"data": cut}, {"data": passed_on}), lines({"data": [cut, passed_on]})):
+        posts = read_posts(save(tmp_path, content, "a.jsonl"), None, ReadOptions(text_column="data.text"))
+        assert [*posts.ids, *posts.texts, *posts.langs] == ["a", "b", "one", "two", "spa", "spa"]
+
+
+def test_the_advised_path_of_a_text_in_pieces_is_that_of_the_whole(tmp_path):
+    messages = [{"id": 1, "text": ["see ", {"type": "link", "text": "this"}]}, {"id": 2, "text": "two"}]
+    path = save(tmp_path, json.dumps({"about": "", "chats": {"list": [{"messages": messages}]}}), "a.json")
+    _, column = advised(refusal(lambda: ids_and_texts(path)), "--text_column")
+    assert ids_and_texts(path, text_column=column) == [("1", "see this"), ("2", "two")]
+
+
+def test_a_taxonomy_keeps_its_branches_apart_and_late_tasks_may_be_undone(tmp_path):
+    paths = [[["Food", "Other"]], [["Sport", "Other"]]] * 4
+    undone = [{"id": n, "data": {"text": f"post {n}"}, "annotations": []} for n in range(8, ROWS_PER_CHUNK + 20)]
+    done = [
+        {
+            "id": n,
+            "data": {"text": f"post {n}"},
+            "annotations": [{"result": [{"from_name": "x", "value": {"taxonomy": own}}]}],
+        }
+        for n, own in enumerate(paths)
+    ]
+    flat = [{"id": task["id"], **task["data"]} for task in undone]
+    flat += [
+        {"id": n, "text": f"post {n}", "x": [{"taxonomy": own}], "annotator": 1, "annotation_id": n}
+        for n, own in enumerate(paths)
+    ]
+    for tasks in (done + undone, flat):
+        corpus = load(save(tmp_path, json.dumps(tasks), "a.json"), "--labels", "x")
+        assert summary(corpus) == ("exclusive", 8, {"Food > Other": 4, "Sport > Other": 4})
+
+
+def test_a_later_piece_of_a_file_is_read_as_the_first_was(tmp_path):
+    path = write(tmp_path / "a.csv", ["text", "toxic"], ["plain", "1,1"], ['{"a": 1}', "0,1"])
+    posts = concatenate(streamed(str(path), rows_per_chunk=1))
+    assert posts.texts.tolist() == ["plain", '{"a": 1}'] and posts.soft.ravel().tolist() == [1, 0.5]
+
+
+def test_other_refusals_name_their_cause(tmp_path):
+    headed = write(tmp_path / "a.csv", ["tweet", "class"], ["one", "x"])
+    assert "looks like a header" in refusal(lambda: ids_and_texts(headed, column_names=("text", "label")))
+    wide = save(tmp_path, lines(*({"text": "a", f"key{n}": 1} for n in range(5001))), "b.jsonl")
+    assert "over 5,000 different keys" in refusal(lambda: read_posts(wide, None, ReadOptions()))
+    write(tmp_path / "set" / "a.csv", ["text"], ["one"])
+    save(tmp_path / "set", json.dumps({"first": ["a"], "second": ["b"]}), "divisions.json")
+    assert "give the file that does" in refusal(lambda: ids_and_texts(tmp_path / "set"))

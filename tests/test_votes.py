@@ -83,7 +83,8 @@ def in_rows(ids):
 def as_doccano(folder, votes, names):
     for rater in range(max(map(len, votes))):
         path = saved(folder, [{"label": own[rater : rater + 1], "Comments": []} for own in votes], ".jsonl")
-        path.rename(folder / f"user{rater}.jsonl")
+        # Each of these names is also a language's code.
+        path.rename(folder / f"{['ben', 'dan', 'sam', 'tom', 'ann', 'bo'][rater]}.jsonl")
     return [folder, "--labels", "label"]
 
 
@@ -201,6 +202,16 @@ def test_each_annotator_may_choose_several_labels(tmp_path):
     ("cells", "words", "label_type", "labels", "gold"),
     [
         (["0,5", "0,1", "1,0"], [], "binary", ("tag",), [[1], [0], [1]]),
+        (["['a'\n 'b']", "('a',)", "()"], [], "independent", ("a", "b"), [[1, 1], [1, 0], [0, 0]]),
+        (["[np.int64(3), np.int64(4)]", "[np.int64(3)]"], [], "independent", ("3", "4"), [[1, 1], [1, 0]]),
+        (
+            ['{"label": 1, "score": 0.6}', '{"label": 0, "score": 0.9}'],
+            [],
+            "binary",
+            ("tag",),
+            [[1], [0]],
+        ),
+        (["1", "", "-1"], ["--blank_is_zero", "--unknown_values", "-1"], "binary", ("tag",), [[1], [0], [NAN]]),
         (["0,0", "0,1", "1,1"], ["--label_format", "votes"], "binary", ("tag",), [[0], [1], [1]]),
         (["['YES', 'NO', 'NO']", "['YES', 'YES', 'NO']"], [], "binary", ("tag",), [[0], [1]]),
         (["[1, 2, 2]", "[3, 3, 1]"], ["--label_format", "classes"], "exclusive", tuple("123"), [[0, 1, 0], [0, 0, 1]]),
@@ -239,6 +250,13 @@ def test_cells(tmp_path, cells, words, label_type, labels, gold):
 @pytest.mark.parametrize(
     ("cells", "flag", "number", "label_type", "labels"),
     [
+        (["0,0", "0,1", "1,0"], "--label_format", 0, "binary", ("tag",)),
+        (["27", "8,20", "0"], "--label_format", 0, "independent", ("0", "20", "27", "8")),
+        (["calm", "calm.", "rude"], "--label_format", 0, "exclusive", ("calm", "calm.", "rude")),
+        (['["a"]', '["b"]'] * 9 + ['["a", "a"]'], "--label_format", 1, "independent", ("a", "b")),
+        (["[1, 0]", "[1, 1]"] * 15 + ["[1]"], "--label_format", 0, "binary", ("tag",)),
+        (['[["a"]]', '[["b"]]', "[[]]"], "--label_format", 0, "exclusive", ("a", "b")),
+        (['[["a"]]', '[["b"]]', "[[]]"], "--label_format", 1, "independent", ("a", "b")),
         (["EU", "NA", "NA", "AS"], "--label_format", 0, "exclusive", ("AS", "EU", "NA")),
         (["EU", "NA", "NA", "AS"], "--unknown_values", 0, "exclusive", ("AS", "EU")),
         (["a;a", "a;b", "b;c", "c"], "--label_format", 0, "exclusive", ("a", "b", "c")),
@@ -264,6 +282,7 @@ def test_each_reading_that_a_refusal_names_works(tmp_path, cells, flag, number, 
         '[{"label": "a", "score": 0.9}]',
         '{"tone": "a", "aim": "b"}',
         '{"a": 1,, }',
+        '["a", "b',
         '{"a": {"b": 1}}',
     ],
 )
@@ -290,7 +309,7 @@ def test_a_column_for_each_class(tmp_path):
 
 
 def test_numbered_columns_that_never_agree_are_asked_about(tmp_path):
-    rows = [[f"post {n}", *own] for n, own in enumerate([["a", "b"], ["b", ""], ["c", "a"], ["a", ""]] * 3)]
+    rows = [[f"post {n}", *own] for n, own in enumerate([["a", "b"], ["b", ""], ["c", "a"], ["none", "none"]] * 3)]
     data = write(tmp_path / "a.csv", ["text", "topic1", "topic2"], *rows)
     advice = advised(refusal(lambda: load(data, "--labels", "topic")), "--label_format")
     assert load(data, "--labels", "topic", *advice).task.label_type == "exclusive"
@@ -311,3 +330,38 @@ def test_one_id_for_two_texts_is_refused_with_a_remedy(tmp_path):
     message = refusal(lambda: load(*words))
     corpus = load(*words, *advised(message, "--id_column", 0))
     assert "line 4" in message and len(corpus.train) + len(corpus.validation) == 10
+
+
+def test_files_named_for_annotators_name_no_languages(tmp_path):
+    for name, flag in (("ben", 1), ("bo", 0), ("dan", 0)):
+        write(tmp_path / f"{name}.csv", ["text", "x"], *([f"post {n}", n % 2 or flag] for n in range(10)))
+    corpus = load(tmp_path, "--labels", "x", "--annotator_column", "file")
+    assert len(corpus.train) + len(corpus.validation) == 10 and set(corpus.train.langs) == {"und"}
+    assert set(corpus.train.soft.astype(float).round(2).ravel()) == {0.33, 1}
+
+
+def test_blank_is_zero_fills_an_annotators_row_but_not_their_column(tmp_path):
+    rows = [[f"post {n}", rater, "1" if n % 2 and rater == "a" else ""] for n in range(10) for rater in "abcd"]
+    by_row = write(tmp_path / "a.csv", ["text", "who", "x"], *rows)
+    assert set(load(by_row, "--labels", "x", "--annotator_column", "who", "--blank_is_zero").train.soft.ravel()) == {
+        0,
+        0.25,
+    }
+    by_column = write(
+        tmp_path / "b.csv", ["text", "x", "x_a1", "x_a2"], *([f"post {n}", "", "1" * (n % 2), ""] for n in range(10))
+    )
+    assert set(load(by_column, "--labels", "x", "--blank_is_zero").train.gold.ravel()) == {0, 1}
+
+
+def test_an_object_of_flags_under_a_name_for_votes_is_asked_about(tmp_path):
+    data = saved(tmp_path, [{"votes": {"jo": n % 2, "al": n % 2}} for n in range(10)], ".jsonl")
+    message = refusal(lambda: load(data, "--labels", "votes"))
+    labels = [load(data, "--labels", "votes", *advised(message, "--label_format", n)).task.labels for n in (0, 1)]
+    assert labels == [("votes",), ("al", "jo")]
+
+
+def test_a_row_of_totals_is_no_post(tmp_path):
+    data = write(
+        tmp_path / "a.csv", ["text", "n", "x"], *([f"post {n}", 3, n % 4] for n in range(8)), ["Total", 24, 12]
+    )
+    assert "line 10, column 'n' adds up" in refusal(lambda: load(data, "--labels", "x", "--votes_out_of", "n"))

@@ -3,13 +3,15 @@
 import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, groupby
 
 import numpy as np
 
-from polarkit.data.exports import is_doccano, is_label_studio_table
+from polarkit.data.exports import QUESTION, is_doccano, is_label_studio_table
 from polarkit.data.headers import find_roles
+from polarkit.data.languages import normalise
+from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.data.tables import LabelCell, Table, Votes, canonical
 from polarkit.errors import UserError
 from polarkit.settings.config import ReadOptions
@@ -18,7 +20,7 @@ _PERSON = "annotator|rater|coder|worker|labell?er|judge"
 # One annotator among several, as in a column's name.
 VOTER = rf"(?:{_PERSON}|ann|a)_?\d+"
 # The name of a column or a key that says who gave a label.
-ANNOTATOR = re.compile(rf"(?:{_PERSON})_?(?:id|name)?|completed_by")
+ANNOTATOR = re.compile(rf"_?(?:{_PERSON})_?(?:id|name)?|completed_by")
 # The value of --annotator_column for a file for each annotator.
 BY_FILE = "file"
 
@@ -45,7 +47,11 @@ def _with_digits(table: Table) -> list[str]:
 def column_votes(table: Table, label: str) -> tuple[str, list[LabelCell]] | None:
     """The first of a label's annotators' columns, and each row's votes."""
     columns = voter_columns(table, label) or numbered_columns(table, label)
-    return (columns[0], list(map(Votes, zip(*map(table.label_cells, columns), strict=True)))) if columns else None
+    if not columns:
+        return None
+    # A blank among these is an annotator who did not see the post, whatever --blank_is_zero says.
+    rows = zip(*map(table.label_cells, columns), strict=True)
+    return columns[0], [Votes(filter(None, row)) or "" for row in rows]
 
 
 def has_label(table: Table, label: str) -> bool:
@@ -96,15 +102,27 @@ def one_row_a_post(
     if first is None:
         return
     annotator, tables = options.annotator_column, chain([first], tables)
-    if annotator is None and is_label_studio_table(first):
+    if QUESTION in first.header:
+        annotator = QUESTION
+    elif annotator is None and is_label_studio_table(first):
         annotator = "annotator"
     elif annotator is None and is_doccano(first) and files > 1:
-        annotator = BY_FILE
+        held = list(tables)
+        annotator, tables = BY_FILE if _share_posts(held) else None, iter(held)
     if annotator is None or canonical(annotator) == "none":
         yield from tables
         return
+    if annotator == BY_FILE:
+        # The files are named for people, and Ben or Bo is no language here.
+        tables = (replace(table, language=normalise(options.language or UNKNOWN_LANGUAGE)) for table in tables)
     for _, same_language in groupby(tables, lambda table: table.language):
         yield _merged(list(same_language), annotator, options, labels, say)
+
+
+def _share_posts(tables: Sequence[Table]) -> bool:
+    """Whether another file has some of the first one's posts."""
+    first, *others = ((table.file, set(zip(table.cells("id"), table.cells("text"), strict=True))) for table in tables)
+    return any(file != first[0] and posts & first[1] for file, posts in others)
 
 
 def _merged(
@@ -159,7 +177,7 @@ def _post_keys(
             table.require("text", "Name the column of texts with --text_column, or that of ids with --id_column.")
         ids += [cell.strip() for cell in table.cells(roles.id)] if roles.id else [""] * len(table)
         texts += table.texts(roles.text) if roles.text else [""] * len(table)
-    if options.annotator_column and len(set(ids)) == len(ids) and any(texts):
+    if (options.annotator_column or QUESTION in tables[0].header) and len(set(ids)) == len(ids) and any(texts):
         return texts
     first_texts: dict[str, str] = {}
     for (table, row), post_id, text in zip(rows, ids, texts, strict=True):

@@ -8,17 +8,23 @@ from typing import Any
 
 from polarkit.data.formats import whole_text
 from polarkit.data.headers import ID_NAMES, TEXT_NAMES
+from polarkit.data.nested import structure
 from polarkit.data.tables import Table, Votes, as_text, canonical
 from polarkit.settings.config import ReadOptions
 
 # Where Twitter's two APIs put a post that `text` holds only the beginning of.
-WHOLE_TEXTS = ("extended_tweet.full_text", "note_tweet.text")
+WHOLE_TEXTS = (
+    *("extended_tweet.full_text", "note_tweet.text"),
+    *("retweeted_status.extended_tweet.full_text", "retweeted_status.full_text", "retweeted_status.text"),
+)
+# A column that is added where each row answers one question about a post. Such rows are joined as annotators' are.
+QUESTION = "annotator and question"
 Say = Callable[[str], None]
 
 
-def reshaped(table: Table, labels: Sequence[str], say: Say) -> Table:
+def reshaped(table: Table, labels: Sequence[str], options: ReadOptions, say: Say) -> Table:
     header = set(table.header)
-    if "data" in header and (annotations := header & {"annotations", "completions"}):
+    if "data" in header and "text" not in header and (annotations := header & {"annotations", "completions"}):
         table = _label_studio_tasks(table, min(annotations))
     if is_label_studio_table(table):
         table = _label_studio_rows(table, labels)
@@ -26,11 +32,23 @@ def reshaped(table: Table, labels: Sequence[str], say: Say) -> Table:
         table = _doccano(table)
     if "answer" in header:
         table = _prodigy(table, labels, say)
-    for path in WHOLE_TEXTS:
-        if "text" in header and path.partition(".")[0] in header:
-            texts = [whole or cut for whole, cut in zip(table.objects(path), table.objects("text"), strict=True)]
-            table = table.with_columns({"text": texts, path: texts})
-    return table
+    return _with_whole_tweets(table, options.text_column or ("text" if "text" in header else "full_text"))
+
+
+def _with_whole_tweets(table: Table, asked: str) -> Table:
+    # Most tweets lack those paths, so whoever names one means each tweet's whole text.
+    column = "text" if asked in WHOLE_TEXTS else asked
+    parent, dot, name = column.rpartition(".")
+    paths = [f"{parent}{dot}{path}" for path in WHOLE_TEXTS] if name in ("text", "full_text") else []
+    paths = [path for path in paths if path.partition(".")[0] in table.header and table.find(path)]
+    if not (paths or asked != column) or not table.find(column):
+        return table
+    texts = list(table.objects(column))
+    for path in reversed(paths):
+        for row, (whole, own) in enumerate(zip(table.objects(path), table.cells(column), strict=True)):
+            if whole and ("retweeted_status" not in path or own.endswith("…")):
+                texts[row] = whole
+    return table.with_columns({asked: texts})
 
 
 def is_label_studio_table(table: Table) -> bool:
@@ -52,7 +70,9 @@ def _label_studio_tasks(table: Table, annotations: str) -> Table:
         for task in tasks
     ]
     columns = {key: [own.get(key) for own in data] for key in dict.fromkeys(key for own in data for key in own)}
-    for question in dict.fromkeys(name for task in answers for own in task for name in own):
+    # A later piece of the file may hold only tasks that nobody has done yet.
+    table.seen.update({("question", name): True for task in answers for own in task for name in own})
+    for question in [name for fact, name in table.seen if fact == "question"]:
         # An annotation that was submitted without a choice says that no label applies.
         columns[question] = [Votes(own.get(question, "[]") for own in task) for task in answers]
     return table.with_columns(columns)
@@ -61,13 +81,19 @@ def _label_studio_tasks(table: Table, annotations: str) -> Table:
 def _answers(annotation: dict[str, Any]) -> dict[str, str]:
     """By question, the chosen labels as a JSON list. What marks only a span of the text is no label of the post."""
     answers = {}
-    for result in annotation.get("result") or ():
+    for result in _listed(annotation.get("result")):
         value = result.get("value") if isinstance(result, dict) else None
-        if isinstance(value, dict) and "start" not in value and (chosen := value.get(result.get("type"))) is not None:
-            # A taxonomy gives each choice with its ancestors.
-            listed = [own[-1] if isinstance(own, list) and own else own for own in _listed(chosen)]
-            answers[str(result.get("from_name"))] = as_text(listed)
+        if (chosen := _chosen(value)) is not None:
+            answers[str(result.get("from_name"))] = chosen
     return answers
+
+
+def _chosen(value: Any) -> str | None:
+    """From such as {"choices": [...]} or {"rating": 3}. A taxonomy gives each choice with its ancestors."""
+    if not isinstance(value, dict) or len(value) != 1:
+        return None
+    listed = _listed(*value.values())
+    return as_text([" > ".join(map(str, own)) if isinstance(own, list) else own for own in listed])
 
 
 def _label_studio_rows(table: Table, labels: Sequence[str]) -> Table:
@@ -75,9 +101,9 @@ def _label_studio_rows(table: Table, labels: Sequence[str]) -> Table:
     annotated = table.cells("annotation_id")
 
     def as_list(cell: str, annotation: str) -> str:
-        if cell.startswith(("{", "[")) or not annotation:
-            return cell
-        return json.dumps([cell] if cell else [])
+        if (value := structure(cell)) is not None:
+            return (len(listed := _listed(value)) == 1 and _chosen(*listed)) or cell
+        return json.dumps([cell] if cell else []) if annotation else cell
 
     columns = filter(None, map(table.find, labels))
     return table.with_columns({column: list(map(as_list, table.cells(column), annotated)) for column in columns})
@@ -93,21 +119,34 @@ def _doccano(table: Table) -> Table:
 
 def _prodigy(table: Table, labels: Sequence[str], say: Say) -> Table:
     """A row's label is only a suggestion, until its `answer` accepts it."""
-    answers, columns = table.cells("answer"), list(filter(None, map(table.find, labels)))
-    if not set(answers) <= {"accept", "reject", "ignore"} or set(answers) == {"accept"} or "answer" in columns:
+    answers = table.cells("answer")
+    columns = [name for name in ("label", "accept") if name in map(table.find, labels)]
+    if not columns or not set(answers) <= {"accept", "reject", "ignore"}:
         return table
-    if columns:
-        say(
-            f"the labels of {table.file} count as unknown where `answer` is not accept. If every row suggests the same "
-            "label, pass --labels answer --unknown_values ignore, so that the rejected rows are its negatives."
-        )
-    accepted = {
-        column: [
-            cell if answer == "accept" else None for cell, answer in zip(table.objects(column), answers, strict=True)
+    if columns == ["label"] and table.has_shown("several questions", "label", lambda: _asks_several_questions(table)):
+        asked = table.cells("label")
+        flags = [
+            {label: own == "accept"} if own != "ignore" else Votes() for label, own in zip(asked, answers, strict=True)
         ]
+        questions = map(json.dumps, zip(table.cells("_annotator_id"), asked, strict=True))
+        return table.with_columns({"label": flags, QUESTION: list(questions)})
+    if set(answers) == {"accept"}:
+        return table
+    say(
+        f"the labels of {table.file} count as unknown where `answer` is not accept. If every row suggests the same "
+        "label, pass --labels answer --unknown_values ignore, so that the rejected rows are its negatives."
+    )
+    accepted = {
+        column: [cell if own == "accept" else Votes() for cell, own in zip(table.objects(column), answers, strict=True)]
         for column in columns
     }
     return table.with_columns(accepted)
+
+
+def _asks_several_questions(table: Table) -> bool:
+    """Whether a text is shown once for each label, to be accepted or rejected."""
+    texts = table.cells("text")
+    return len(set(zip(texts, table.cells("label"), strict=True))) > 1.1 * len(set(texts)) and any(texts)
 
 
 def with_texts_from_files(table: Table, file: Path, options: ReadOptions, say: Say) -> Table:

@@ -19,7 +19,7 @@ import pyarrow as pa
 import webencodings
 
 from polarkit.data.archives import opened, uncompressed_name
-from polarkit.data.headers import HEAD_ROWS, header_row, known_names, refuse_headerless
+from polarkit.data.headers import HEAD_ROWS, expected_names, header_row, known_names, refuse_headerless
 from polarkit.data.json_records import json_tables
 from polarkit.data.tables import Table, Votes, as_text, canonical, listing
 from polarkit.errors import UserError
@@ -257,6 +257,11 @@ def _under_names(
             f"{name}, {unit} {position} has {len(row)} cells, but --column_names has {len(names)}. Name each column."
         )
     is_header = list(map(canonical, row)) == list(map(canonical, names))
+    if not is_header and known_names(row, expected_names(ReadOptions(), ())):
+        raise UserError(
+            f"{name}, {unit} {position} looks like a header: {listing(row)}. "
+            "Leave out --column_names, and use those names."
+        )
     return _grid(name, unit, list(names), chain([] if is_header else first, records), rows_per_chunk)
 
 
@@ -272,9 +277,15 @@ def _grid(
     while len(header) > 1 and not header[-1] and unit == "line":
         header.pop()
     width = len(header)
-    rows: list[list[str]] = []
-    positions: list[int] = []
-    size, seen_paths = 0, set[str]()
+    seen: dict[tuple[str, str], bool] = {}
+
+    def table(cells: list[str], positions: array) -> Table:
+        columns = [tuple(cells[column::width]) for column in range(width)]
+        return Table(name, header, columns, positions, unit, seen=seen)
+
+    # Row after row in one list, since the garbage collector would walk a list for each row again and again.
+    cells: list[str] = []
+    positions, size = array("q"), 0
     for position, row in records:
         content = "".join(row)
         if not content or content.isspace():
@@ -289,14 +300,14 @@ def _grid(
             row = row[:width]
         if row == header and width > 1:
             raise UserError(f"{name}, {unit} {position} repeats the header. Delete that {unit}.")
-        rows.append(row)
+        cells += row
         positions.append(position)
         size += len(content)
-        if len(rows) == rows_per_chunk or size > CHARACTERS_PER_CHUNK:
-            yield Table(name, header, list(zip(*rows, strict=True)), array("q", positions), unit, seen_paths=seen_paths)
-            rows, positions, size = [], [], 0
-    if rows:
-        yield Table(name, header, list(zip(*rows, strict=True)), array("q", positions), unit, seen_paths=seen_paths)
+        if len(positions) == rows_per_chunk or size > CHARACTERS_PER_CHUNK:
+            yield table(cells, positions)
+            cells, positions, size = [], array("q"), 0
+    if positions:
+        yield table(cells, positions)
 
 
 def _parquet(file: Path, rows_per_chunk: int) -> Iterator[Table]:
@@ -312,7 +323,7 @@ def _parquet(file: Path, rows_per_chunk: int) -> Iterator[Table]:
                     names := feature.get("feature", feature).get("names"), list
                 ):
                     class_names[column] = names
-            start, seen_paths = 1, set[str]()
+            start, seen = 1, dict[tuple[str, str], bool]()
             for batch in source.iter_batches(rows_per_chunk, use_threads=False):
                 rows = range(start, start + len(batch))
                 yield Table(
@@ -322,7 +333,7 @@ def _parquet(file: Path, rows_per_chunk: int) -> Iterator[Table]:
                     rows,
                     "row",
                     class_names=class_names,
-                    seen_paths=seen_paths,
+                    seen=seen,
                 )
                 start = rows.stop
     except pa.ArrowException as error:

@@ -88,6 +88,9 @@ def find_roles(table: Table, options: ReadOptions, labels: Collection[str], need
             if need_text or role not in ("text", "id") or table.find(given):
                 return table.require(given, f"Check --{role}_column.")
         found = [column for name in usual if (given or name not in taken) and (column := table.find(name))]
+        if not found and role != "text" and (parent := (options.text_column or "").rpartition(".")[0]):
+            # The post's other fields lie beside its text.
+            found = [column for name in usual if (column := table.find(f"{parent}.{name}"))]
         if found and canonical(found[0]) in (role, usual[0]):
             return found[0]
         if len(found) == 1:

@@ -3,7 +3,7 @@
 import json
 import logging
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -15,6 +15,8 @@ from polarkit.errors import UserError
 
 log = logging.getLogger(__name__)
 
+# Each key is a column of every row.
+MAX_KEYS = 5000
 # A record's place in its file, the record, and its size in characters where that is known.
 Record = tuple[int, Any, int]
 
@@ -22,7 +24,7 @@ Record = tuple[int, Any, int]
 def json_tables(
     name: str, lines: Iterator[str], text_column: str | None, most_rows: int, most_characters: int
 ) -> Iterator[Table]:
-    unit, records = _records(name, lines, text_column)
+    unit, records, keys = _records(name, lines, text_column)
     head = list(islice(records, 1))
     # The first pages of a search may be empty.
     if head and not _has_text(head[0][1]):
@@ -30,11 +32,11 @@ def json_tables(
     records = chain(head, records)
     if route := _route_to_posts(name, [record for _, record, _ in head], text_column):
         posts = (post for _, record, _ in records for post in _posts_along(record, route))
-        unit, records = "post", ((number, post, 0) for number, post in enumerate(posts, 1))
+        keys, unit, records = [], "post", ((number, post, 0) for number, post in enumerate(posts, 1))
 
     # Records may leave keys out, so the header is every key seen so far.
-    header: dict[str, Any] = {}
-    seen_paths: set[str] = set()
+    header: dict[str, Any] = dict.fromkeys(keys)
+    seen: dict[tuple[str, str], bool] = {}
     while True:
         rows, positions, size = [], [], 0
         for position, record, length in records:
@@ -48,12 +50,16 @@ def json_tables(
                 break
         if not rows:
             return
+        if len(header) > MAX_KEYS:
+            raise UserError(
+                f"{name} has over {MAX_KEYS:,} different keys. Give every record the same few, such as text."
+            )
         values = [np.fromiter((row.get(key) for row in rows), object, len(rows)) for key in header]
-        yield Table(name, list(header), values, array("q", positions), unit, seen_paths=seen_paths)
+        yield Table(name, list(header), values, array("q", positions), unit, seen=seen)
 
 
-def _records(name: str, lines: Iterator[str], text_column: str | None) -> tuple[str, Iterator[Record]]:
-    """What the records' places count, and the records."""
+def _records(name: str, lines: Iterator[str], text_column: str | None) -> tuple[str, Iterator[Record], list[str]]:
+    """What the records' places count, the records, and their keys where all are at hand."""
 
     def parse(text: str, line: int) -> Any:
         try:
@@ -67,34 +73,35 @@ def _records(name: str, lines: Iterator[str], text_column: str | None) -> tuple[
     numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     start, first = next(numbered, (0, ""))
     if not first:
-        return "line", iter(())
+        return "line", iter(()), []
     if first.lstrip().startswith("[") or first.rstrip().endswith(("{", "[", ",")):
         document = parse(first + "".join(lines), start)
     elif second := next(numbered, None):
         rest = chain([(start, first), second], numbered)
-        return "line", ((number, parse(line, number), len(line)) for number, line in rest)
+        return "line", ((number, parse(line, number), len(line)) for number, line in rest), []
     else:
         document = parse(first, start)
     rows = document if isinstance(document, list) else _rows_of_object(document, text_column)
     if rows is None:
-        return "line", iter([(start, document, 0)])
-    return "record", ((number, row, 0) for number, row in enumerate(rows, 1))
+        return "line", iter([(start, document, 0)]), []
+    keys = dict.fromkeys(key for row in rows if isinstance(row, dict) for key in row)
+    return "record", ((number, row, 0) for number, row in enumerate(rows, 1)), list(keys)
 
 
-def _rows_of_object(document: Any, text_column: str | None) -> Iterable[dict[str, Any]] | None:
+def _rows_of_object(document: Any, text_column: str | None) -> list[dict[str, Any]] | None:
     """The rows of a file that is one object, if it has an entry for each column or for each row."""
     if not isinstance(document, dict) or len(document) < 2:
         return None
     entries = list(document.values())
     has_text = _has_text(document) or text_column in document
     if all(isinstance(entry, list) and len(entry) == len(entries[0]) for entry in entries) and has_text:
-        return (dict(zip(document, row, strict=True)) for row in zip(*entries, strict=True))
+        return [dict(zip(document, row, strict=True)) for row in zip(*entries, strict=True)]
     if not all(isinstance(entry, dict) for entry in entries) or not entries[0].keys() & entries[1].keys():
         return None
     if has_text:
         # As pandas writes a table by default.
-        return ({column: cells.get(row) for column, cells in document.items()} for row in entries[0])
-    return ({"id": key, **entry} for key, entry in document.items())
+        return [{column: cells.get(row) for column, cells in document.items()} for row in entries[0]]
+    return [{"id": key, **entry} for key, entry in document.items()]
 
 
 def _has_text(record: Any) -> bool:

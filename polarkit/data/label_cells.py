@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -36,8 +36,10 @@ def number(cell: str) -> float | None:
     return float(word.replace(",", ".")) if _NUMBER.fullmatch(word) else _WORDS.get(word)
 
 
-def joins_digits(cells: Iterable[LabelCell]) -> bool:
-    """Whether a column's cells show that 0,1 is two votes in it, and not a tenth."""
+def joins_digits(cells: Collection[LabelCell]) -> bool:
+    """Whether a column's distinct cells show that 0,1 is two votes in it, and not a tenth."""
+    if {"0,1", "1,0"} <= set(cells) <= {"0,0", "0,1", "1,0", "0", "1", ""}:
+        return True
     return any(isinstance(cell, str) and "," in cell and _JOINED_DIGITS.fullmatch(cell.strip()) for cell in cells)
 
 
@@ -85,7 +87,6 @@ class CellParser:
     def parse(self, cell: LabelCell) -> Answer:
         answer = self.parse_vote(cell)
         if self.options.label_format == "votes" and isinstance(answer, str | list):
-            # These are names already, and a ClassLabel's names are passed through unchanged.
             return Votes(answer if isinstance(answer, list) else joined_votes(answer))
         return answer
 
@@ -97,9 +98,12 @@ class CellParser:
         if self.is_unknown(cell):
             return None
         answer: Answer = cell
+        if cell.startswith(("('", '("', "()")) and cell.endswith(")"):
+            cell = f"[{cell[1:-1]}]"
         if cell[0] + cell[-1] in ("[]", "{}"):
-            value = structure(cell)
-            answer = self._printed_list(cell) if value is None else self._of_value(value)
+            answer = self._of_structure(re.sub(r"\bnp\.\w+\(([^()]*)\)", r"\1", cell))
+        elif cell.startswith(('["', "['", '{"', "{'", "[{")):
+            raise ValueError("is JSON that has been cut off. Correct it")
         elif self.options.label_separator and self.options.label_separator in cell:
             answer = pieces(cell, re.escape(self.options.label_separator))
         return self._decoded(answer) if self.class_names else answer
@@ -107,6 +111,15 @@ class CellParser:
     @cached_property
     def _unknown(self) -> set[str]:
         return {class_name(value).casefold() for value in self.options.unknown_values or ()}
+
+    def _of_structure(self, cell: str) -> Answer:
+        value = structure(cell)
+        if value is None:
+            return self._printed_list(cell)
+        try:
+            return self._of_value(value)
+        except LookupError:
+            raise self._not_a_label(value) from None
 
     def _printed_list(self, cell: str) -> Answer:
         """A list as NumPy prints it, a set, or a list that was typed without quotes."""
@@ -119,27 +132,29 @@ class CellParser:
         return [item for item in quoted if item] or joined_votes(inside)
 
     def _of_value(self, value: list | dict) -> Answer:
+        """Raises LookupError if there is no label in it."""
         if isinstance(value, dict):
             return self._of_object(value)
         if not any(isinstance(item, list | dict) for item in value):
             return [as_text(item).strip() for item in value]
         if all(map(_is_one_annotators, value)):
             return Votes(map(as_text, value))
-        raise self._not_a_label(value)
+        raise LookupError
 
     def _of_object(self, value: dict[Any, Any]) -> Answer:
         cells = {str(key): as_text(own).strip() for key, own in value.items()}
         numbers = {key: np.nan if self.is_unknown(cell) else number(cell) for key, cell in cells.items()}
         for key in _LABEL_KEYS:
-            if key in value and (numbers[key] is None or _names_an_annotator(value)):
-                chosen = value[key]
-                return self._of_value(chosen if isinstance(chosen, list | dict) else [chosen])
+            if key in value:
+                return (
+                    self._of_value(value[key]) if isinstance(value[key], list | dict) else self.parse_vote(cells[key])
+                )
         told_votes = self.options.label_format == "votes" and set(numbers.values()) <= {0, 1, None}
         if cells and (all(re.fullmatch(VOTER, canonical(key)) for key in cells) or told_votes):
             return Votes(cells.values())
         known = {key: own for key, own in numbers.items() if own is not None}
         if len(known) < len(numbers):
-            raise self._not_a_label(value)
+            raise LookupError
         return {key: own for key, own in known.items() if not np.isnan(own)} or None
 
     def _not_a_label(self, value: list | dict) -> ValueError:

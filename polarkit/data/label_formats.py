@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -32,7 +33,7 @@ MAX_LABELS = 1000
 TELLING_CELLS = 10 * MAX_LABELS
 # A list of labels names none twice, but for a slip. Of lists of votes, most do.
 SLIPS, AGREEMENTS = 0.05, 0.5
-_NAMED_FOR_VOTES = re.compile("vote|annotat|rating|judge?ment")
+_NAMED_FOR_VOTES = re.compile("vote|annotations|annotators|ratings|judge?ments")
 # Classes that may as well mean unknown, and marks that may as well join two labels.
 DOUBTFUL_CLASSES = ("na", "n/a")
 DOUBTFUL_SEPARATORS = "_+/&"
@@ -74,6 +75,7 @@ class LabelColumn:
     def __init__(self, name: str, tables: Sequence[Table], options: ReadOptions) -> None:
         self.name, self.options, self.given = name, options, options.label_format
         self.place = f"{tables[0].file}, column {name!r}"
+        self.is_named_for_votes = bool(_NAMED_FOR_VOTES.search(name.casefold()))
         self.is_numbered = any(numbered_columns(table, name) for table in tables)
         # Each distinct cell, with the names of a ClassLabel column, and where it was first seen.
         self.cells: Counter[tuple[LabelCell, tuple[str, ...]]] = Counter()
@@ -103,10 +105,12 @@ class LabelColumn:
             has_votes and self.given != "lists" and len(set(self._names(answers))) > 1
         )
         if choices and all(len(own) <= 1 for own in lists):
+            self._refuse_empty_choices(answers)
             answers = [(name, count) for answer, count in answers for name in self._names([(answer, count)])]
         elif self.given == "classes":
             raise UserError(f"{self.place} has lists of several labels. Pass --label_format lists, or votes.")
         if self._is_binary(answers):
+            self._refuse_numbered_lists(answers)
             return custom_task((self.name,))
         if self.is_numbered and self.given is None:
             self._refuse_slots(whole_cells)
@@ -144,7 +148,8 @@ class LabelColumn:
 
     def _entries(self, cells: Counted) -> list[tuple[list[str], int]]:
         """Each cell as a list, whether it is written as one or joined."""
-        digits = joins_digits(answer for answer, _ in cells if isinstance(answer, str))
+        words = {answer for answer, _ in cells if isinstance(answer, str)}
+        digits = joins_digits(words) or (self.is_named_for_votes and words <= {"0,0", "0,1", "1,0"})
 
         def split(cell: str) -> list[str]:
             return (
@@ -156,11 +161,14 @@ class LabelColumn:
         return [(own if isinstance(own, list) else split(own), n) for own, n in cells if isinstance(own, list | str)]
 
     def _flags_in_each(self, cells: Counted) -> int:
-        """How many 0/1 flags or shares every cell has, if all have the same number and that is several."""
-        entries = [own for own, _ in self._entries(cells)]
-        widths = set(map(len, entries))
-        is_uniform = len(widths) == 1 and _are_shares(item for own in entries for item in own) and not self.is_coded
-        return max(widths) if is_uniform and max(widths) > 1 else 0
+        """How many 0/1 flags or shares a cell has, if that is several, and the same but for a few slips."""
+        entries, widths = self._entries(cells), Counter[int]()
+        for own, count in entries:
+            widths[len(own)] += count
+        if not entries or self.is_coded or not _are_shares(item for own, _ in entries for item in own):
+            return 0
+        width, rows = widths.most_common(1)[0]
+        return width if width > 1 and rows >= (1 - SLIPS) * widths.total() else 0
 
     def _holds_votes(self, cells: Counted) -> bool:
         entries = [([canonical(item) for item in own if item], count) for own, count in self._entries(cells)]
@@ -169,10 +177,10 @@ class LabelColumn:
         if not several:
             return False
         repeats = sum(count for own, count in several if len(set(own)) < len(own)) / sum(n for _, n in several)
-        is_named_so = bool(_NAMED_FOR_VOTES.search(self.name.casefold()))
         if _are_shares(values) and not self.is_coded:
             # Nobody writes a multi-hot list with yes and no.
-            if is_named_so or "yes" in values or "no" in values:
+            is_one_hot = all(len(own) > 2 and sum(number(item) or 0 for item in own) == 1 for own, _ in entries)
+            if (self.is_named_for_votes and not is_one_hot) or "yes" in values or "no" in values:
                 return True
             if width := self._flags_in_each(cells):
                 raise UserError(
@@ -180,7 +188,8 @@ class LabelColumn:
                     f"--label_format votes. If they are flags for {width} labels, pass --label_format lists."
                 )
             return repeats > 0
-        if repeats > AGREEMENTS or (repeats and (is_named_so or self.given)):
+        are_enough = sum(count for _, count in several) >= min(10, sum(count for _, count in entries) / 2)
+        if (repeats > AGREEMENTS and are_enough) or (repeats and (self.is_named_for_votes or self.given)):
             return True
         if repeats > SLIPS:
             raise UserError(
@@ -216,19 +225,48 @@ class LabelColumn:
             return self._named_task(self.given != "lists")
         totals = np.array([sum(own.values()) for own in objects])
         if all(value <= 1 for own in objects for value in own.values()):
-            return self._named_task(len(keys) > 1 and bool((np.abs(totals - 1) <= ROUNDING).all()))
+            exclusive = len(keys) > 1 and bool((np.abs(totals - 1) <= ROUNDING).all())
+            if (
+                self.is_named_for_votes
+                and not exclusive
+                and all(value % 1 == 0 for own in objects for value in own.values())
+            ):
+                raise UserError(
+                    f"{self.place} has a 0 or 1 for each of: {listing(sorted(keys))}. If those are annotators, pass "
+                    "--label_format votes. If they are labels, pass --label_format lists."
+                )
+            return self._named_task(exclusive)
         if self.options.votes_out_of:
             return self._named_task(set(map("{:g}".format, totals)) == {self.options.votes_out_of})
-        if np.ptp(totals) and not _NAMED_FOR_VOTES.search(self.name.casefold()):
+        if np.ptp(totals) and not self.is_named_for_votes:
             raise UserError(
                 f"{self.place} has a count for each label. If each annotator chose one class, pass --label_format "
                 "classes. If they could choose several, give --votes_out_of the number of annotators, or its column."
             )
         return self._named_task(exclusive=True)
 
+    def _refuse_empty_choices(self, answers: Counted) -> None:
+        empty = sum(count for answer, count in answers if answer == [])
+        if self.given is None and empty > SLIPS * sum(count for _, count in answers):
+            raise UserError(
+                f"{self.place}: {empty:,} annotations choose nothing. If they were skipped, and the others choose one "
+                "class, pass --label_format classes. If no label holds in them, pass --label_format lists."
+            )
+
+    def _refuse_numbered_lists(self, answers: Counted) -> None:
+        """Among labels that are numbered from 0 up, `8,20` is two of them."""
+        cells = [str(answer) for answer, _ in answers]
+        joined = next((cell for cell in cells if re.fullmatch(r"\d+(,[1-9]\d*)+", cell)), None)
+        has_large_numbers = any(cell.isdecimal() and int(cell) > 1 for cell in cells)
+        if joined and has_large_numbers and not self.options.votes_out_of and self.options.label_format is None:
+            raise UserError(
+                f"{self.place}: {joined[:40]!r} looks like several numbered labels. Pass --label_format lists."
+            )
+
     def _refuse_slots(self, cells: Counted) -> None:
         """Numbered columns of names could also be a post's first, second and third label."""
-        rows = [[canonical(str(vote)) for vote in own if vote] for own, _ in cells if isinstance(own, Votes)]
+        rows = [[canonical(str(vote)) for vote in own] for own, _ in cells if isinstance(own, Votes)]
+        rows = [[vote for vote in row if vote not in ("none", "-", *NO_CLASS, *DOUBTFUL_CLASSES)] for row in rows]
         if any(len(row) > 1 for row in rows) and all(len(set(row)) == len(row) for row in rows):
             raise UserError(
                 f"{self.place}: its numbered columns never agree. If they are annotators' votes all the same, pass "
@@ -274,6 +312,12 @@ class LabelColumn:
             raise UserError(
                 f"{self.place}: {doubtful[0]!r} could be a label, or mean unknown. "
                 f"Pass --label_format {'classes' if exclusive else 'lists'} or {unknown_flag(doubtful[0])}."
+            )
+        loose = {unicodedata.normalize("NFKC", key).rstrip("."): name for key, name in labels.items()}
+        if not self.given and (twins := [name for name in labels.values() if name not in loose.values()]):
+            raise UserError(
+                f"{self.place}: {twins[0][:40]!r} is also spelt with or without a full stop, or in other forms of its "
+                f"letters. Correct that, or pass --label_format {'classes' if exclusive else 'lists'} to keep both."
             )
         if len(labels) < (2 if exclusive else 1):
             raise UserError(

@@ -1,12 +1,13 @@
 """From label cells to numbers, for a task whose labels are known. `label_formats.py` finds a user's own task."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from polarkit.data.annotators import column_votes, has_label
+from polarkit.data.annotators import column_votes
 from polarkit.data.label_cells import (
     NO_CLASS,
     Answer,
@@ -60,15 +61,27 @@ class CellReader:
 
     def read(self, cell: LabelCell) -> tuple[Any, float]:
         """The value, and the number of votes behind it, if there are votes."""
-        return self._read(self.parser.parse(cell))
+        value, votes = self._read(self.parser.parse(cell))
+        return self._filled(cell, value), votes
+
+    def _filled(self, cell: LabelCell, value: Any) -> Any:
+        """--blank_is_zero leaves unknown what --unknown_values names, and a post on which nobody voted."""
+        if not self.parser.options.blank_is_zero or isinstance(cell, Votes):
+            return value
+        return value if cell.strip() and self.parser.is_unknown(cell.strip()) else np.nan_to_num(value)
 
     def _read(self, answer: Answer) -> tuple[Any, float]:
         if answer is None:
             return self.unknown, 0
         return self.mean(answer) if isinstance(answer, Votes) else self.value(answer)
 
+    def with_options(self, **changes: Any) -> "CellReader":
+        changed = copy.copy(self)
+        changed.parser = replace(self.parser, options=replace(self.parser.options, **changes))
+        return changed
+
     def mean(self, votes: Iterable[LabelCell]) -> tuple[Any, float]:
-        values = [self._read(self.parser.parse_vote(vote))[0] for vote in votes]
+        values = [self._filled(vote, self._read(self.parser.parse_vote(vote))[0]) for vote in votes]
         known = ~np.isnan(np.array([self.unknown, *values]))
         if not known.any():
             return self.unknown, 0
@@ -207,8 +220,10 @@ def _decode(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each row's values and its number of votes. Each distinct cell is read once: label columns have few."""
     codes = {cell: code for code, cell in enumerate(dict.fromkeys(cells))}
-    if reader.parser.options.label_format is None and isinstance(reader, BinaryReader) and joins_digits(codes):
-        reader = BinaryReader(replace(reader.parser, options=replace(reader.parser.options, label_format="votes")))
+    is_binary = isinstance(reader, BinaryReader)
+    has_joined_votes = is_binary and table.has_shown("joined votes", column, lambda: joins_digits(codes))
+    if reader.parser.options.label_format is None and has_joined_votes:
+        reader = reader.with_options(label_format="votes")
     results, faulted = [], False
     for cell in codes:
         try:
@@ -231,12 +246,15 @@ def _read_label(table: Table, name: str, reader: CellReader, complain: Complaint
     """What a label's own column states, then the soft label and its votes, which annotators' columns may give."""
     stated = np.full((len(table), np.size(reader.unknown)), np.nan, np.float32)
     voters = np.zeros((len(table), 1), np.float32)
+    votes = column_votes(table, name)
     if column := table.find(name):
-        stated, voters = _decode(table, column, table.label_cells(column), reader, complain)
+        # Beside annotators' columns, a blank leaves the gold to them.
+        own = reader.with_options(blank_is_zero=False) if votes else reader
+        stated, voters = _decode(table, column, table.label_cells(column), own, complain)
         if reader.parser.options.votes_out_of and not isinstance(reader, ClassReader):
             voters = _vote_totals(table, reader.parser.options, complain)
             stated = _as_shares(table, column, stated, voters, complain)
-    if votes := column_votes(table, name):
+    if votes:
         voted, counts = _decode(
             table, *votes, BinaryReader(reader.parser) if type(reader) is HardReader else reader, complain
         )
@@ -249,9 +267,12 @@ def _vote_totals(table: Table, options: ReadOptions, complain: Complaint) -> np.
     if total.isdecimal():
         return np.full((len(table), 1), int(total), np.float32)
     column = table.require(total, "Give --votes_out_of a number, or the column that holds each row's number of votes.")
-    return np.nan_to_num(
+    totals = np.nan_to_num(
         _decode(table, column, table.cells(column), BinaryReader(CellParser(column, options)), complain)[0]
     )
+    if len(totals) > 3 and totals[-1] >= totals[:-1].sum() > 0:
+        complain(f"{table.place(len(totals) - 1, column)} adds up the rows above it. Delete that row of totals.")
+    return totals
 
 
 def _as_shares(table: Table, column: str, counts: np.ndarray, totals: np.ndarray, complain: Complaint) -> np.ndarray:
@@ -287,10 +308,6 @@ def read_columns(
     options = options if options.label_format == "votes" else replace(options, label_format=None)
     parts = [_read_label(table, label, reader(CellParser(label, options)), complain) for label in labels]
     stated, soft, voters = (np.hstack(own) for own in zip(*parts, strict=True))
-    if options.blank_is_zero:
-        # A column that is absent altogether stays unknown.
-        blank = np.isnan(stated) & [has_label(table, label) for label in labels]
-        stated[blank] = soft[blank] = 0
     return _labels(stated, soft, voters)
 
 
@@ -311,9 +328,8 @@ def read_class_columns(table: Table, task: Task, complain: Complaint, options: R
 def read_named(table: Table, task: Task, complain: Complaint, options: ReadOptions) -> Labels:
     """The one column, or set of annotators' columns, that names a row's class or lists its labels."""
     name, exclusive = str(task.column), task.label_type == "exclusive"
+    options = replace(options, blank_is_zero=False) if exclusive else options
     parser = CellParser(name, options, table.class_names.get(table.find(name) or name, ()))
     reader = (ClassReader if exclusive else ListReader)(parser, task)
     stated, soft, voters = _read_label(table, name, reader, complain)
-    if options.blank_is_zero and not exclusive:
-        stated, soft = np.nan_to_num(stated), np.nan_to_num(soft)
     return _labels(stated, soft, voters, exclusive)

@@ -28,9 +28,9 @@ log = logging.getLogger(__name__)
 Location = Path | InMemory
 
 SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("train", "training", "trn"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev", "development", "eval"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("test", "testing", "tst"), "test"),
 }
 # A whole word, so that "EMNLPtrain" and "test-00001" count, but "protest" and "value" don't.
 _SPLIT_WORD = re.compile(

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 LISTED_DEPTH = 4
 # Python's parser is slow and recursive, so it is not given more than this many characters.
 LONGEST_LITERAL = 100_000
+_QUOTED = re.compile(r"'(?:[^'\\]|\\.)*'" + r'|"(?:[^"\\]|\\.)*"')
 
 
 def structure(cell: str) -> list | dict | None:
@@ -23,7 +25,7 @@ def structure(cell: str) -> list | dict | None:
         return json.loads(cell)
     except (ValueError, RecursionError):
         # NumPy prints no commas, and Python would take ['a' 'b'] for one string.
-        if len(cell) > LONGEST_LITERAL or ("' '" in cell and "', '" not in cell):
+        if len(cell) > LONGEST_LITERAL or re.search(r"\0\s*\0", _QUOTED.sub("\0", cell)):
             return None
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -66,7 +68,7 @@ def paths_in(value: Any, name: str, depth: int = LISTED_DEPTH) -> Iterator[str]:
     """The paths to the innermost values, for a message."""
     if isinstance(value, str):
         value = structure(value)
-    if isinstance(value, list):
+    if isinstance(value, list) and joined_text(value) is None:
         value = next((item for item in value if isinstance(item, dict)), None)
     if not isinstance(value, dict) or not depth:
         yield name

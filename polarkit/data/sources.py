@@ -54,7 +54,7 @@ def file_tables(
     """The files' rows in pieces, a row for each post. The names of `labels` and `others` help to find a header."""
     say = functools.cache(lambda message: log.warning("note: %s", message))
     tables = _stored_tables(files, origin, options, expected_names(options, (*labels, *others)), rows_per_chunk, say)
-    return one_row_a_post((reshaped(table, labels, say) for table in tables), len(files), options, labels, say)
+    return one_row_a_post((reshaped(table, labels, options, say) for table in tables), len(files), options, labels, say)
 
 
 def _stored_tables(
@@ -74,7 +74,7 @@ def _stored_tables(
             if len(table := table_of(file)):
                 yield replace(table, language=normalise(options.language or UNKNOWN_LANGUAGE))
             continue
-        named = UNKNOWN_LANGUAGE if options.language else named_language(file)
+        named = UNKNOWN_LANGUAGE if options.language or options.annotator_column == BY_FILE else named_language(file)
         trusted = named == UNKNOWN_LANGUAGE or is_one_file_a_language(file, given_alone=file == origin)
         if trusted and wanted and named not in (*wanted, UNKNOWN_LANGUAGE) and file != origin:
             continue
@@ -132,8 +132,13 @@ class Reader:
             log.warning("note: %s", message)
 
     def convert(self, table: Table) -> Posts:
-        roles = find_roles(table, self.options, label_names(self.task), self.need_text, self.say)
         self.files.add(table.file)
+        try:
+            roles = find_roles(table, self.options, label_names(self.task), self.need_text, self.say)
+        except UserError as fault:
+            if len(self.files) == 1:
+                raise
+            raise UserError(f"{fault} If it holds no posts, give the file that does, and not the folder.") from None
         texts = [""] * len(table)
         if roles.text:
             texts = checked_texts(table.texts(roles.text), lambda row: table.place(row, roles.text))

@@ -5,7 +5,7 @@ import difflib
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress, count, repeat
 from typing import Any
@@ -96,8 +96,8 @@ class Table:
     language: str = UNKNOWN_LANGUAGE
     # What the integers in a Hub dataset's ClassLabel columns stand for.
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    # Paths that some row has had. A file's pieces share it, so that a path may be absent from a later piece.
-    seen_paths: set[str] = field(default_factory=set)
+    # What the file's pieces have shown so far, such as that a path exists. They share it, and so are read alike.
+    seen: dict[tuple[str, str], bool] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -160,15 +160,20 @@ class Table:
         bracketed = compress(count(), map(str.startswith, cells, repeat(("[", "{"))))
         suspects = (row for row in bracketed if cells[row][:2] in STRUCTURE_STARTS)
         found = {row: own for row in suspects if (own := structure(cells[row])) is not None}
+        # Someone may post JSON, but not most of the people in a file.
+        is_usual = not self.has_shown("plain texts", column, lambda: 2 * len(found) < sum(map(bool, cells)))
         if not found:
             return cells
         values, texts = self.objects(column), list(cells)
-        # Someone may post JSON, but not most of the people in a file.
-        is_usual = 2 * len(found) > sum(map(bool, cells))
         for row, own in found.items():
             if is_usual or not isinstance(values[row], str):
                 texts[row] = self._text_of(own, row, column)
         return texts
+
+    def has_shown(self, fact: str, column: str, holds_here: Callable[[], bool]) -> bool:
+        """Whether something holds in this piece of the file, or did in an earlier one."""
+        self.seen[fact, column] = self.seen.get((fact, column)) or holds_here()
+        return self.seen[fact, column]
 
     def with_columns(self, columns: Mapping[str, Sequence[Any]]) -> "Table":
         """A copy in which these columns are added, or replace those of the same name."""
@@ -199,11 +204,9 @@ class Table:
         return None, []
 
     def _has_path(self, path: str) -> bool:
-        if path not in self.seen_paths:
-            head, keys = self._split_path(path)
-            if head and any(follow(value, keys) not in (None, []) for value in self.stored(head)):
-                self.seen_paths.add(path)
-        return path in self.seen_paths
+        head, keys = self._split_path(path)
+        values = self.stored(head) if head else ()
+        return self.has_shown("path", path, lambda: any(follow(value, keys) not in (None, []) for value in values))
 
     def typed(self, column: str) -> pa.Array:
         """A column to carry through, in its own type where the format has types and the values agree on one."""
