@@ -106,7 +106,8 @@ def test_joined_names_may_be_classes_after_all():
 @pytest.mark.parametrize("total", ["3", "raters"])
 def test_counts_need_their_total(total):
     data = CASES / "vote_counts.csv"
-    assert "give --votes_out_of their total" in refusal(lambda: load(data, "--labels", "rude,spam"))
+    message = refusal(lambda: load(data, "--labels", "rude,spam"))
+    assert "give --votes_out_of their total" in message and "--unknown_values" not in message
     corpus = load(data, "--labels", "rude,spam", "--votes_out_of", total)
     assert summary(corpus) == ("independent", 20, {"rude": 8, "spam": 5})
     assert "no count of votes out of 2" in refusal(lambda: load(data, "--labels", "rude", "--votes_out_of", 2))

@@ -251,6 +251,8 @@ def test_cells(tmp_path, cells, words, label_type, labels, gold):
     ("cells", "flag", "number", "label_type", "labels"),
     [
         (["0,0", "0,1", "1,0"], "--label_format", 0, "binary", ("tag",)),
+        (["food", "food#price", "drink"], "--label_format", 0, "exclusive", ("drink", "food", "food#price")),
+        (["food", "food#price", "drink"], "--label_separator", 0, "independent", ("drink", "food", "price")),
         (["27", "8,20", "0"], "--label_format", 0, "independent", ("0", "20", "27", "8")),
         (["calm", "calm.", "rude"], "--label_format", 0, "exclusive", ("calm", "calm.", "rude")),
         (['["a"]', '["b"]'] * 9 + ['["a", "a"]'], "--label_format", 1, "independent", ("a", "b")),

@@ -110,7 +110,7 @@ def load_corpus(options: DataOptions) -> Corpus:
     if missing := [code for code in options.languages or () if normalise(code) not in set(train.langs)]:
         raise no_rows(source, replace(options, languages=tuple(missing)))
     train = _usable(train, "train", notes)
-    if not named and task.label_type != "exclusive" and np.isnan(splits[0].gold).any():
+    if not (named or options.blank_is_zero) and task.label_type != "exclusive" and np.isnan(splits[0].gold).any():
         notes.append("Blank label cells count as unknown. If they mean that the label is absent, pass --blank_is_zero.")
     if not _labelled(_narrow(train, read_as, task)).any():
         raise UserError(f"{source} has no training row with both a text and a value in {listing(label_names(task))}.")

@@ -39,8 +39,8 @@ def _with_whole_tweets(table: Table, asked: str) -> Table:
     # Most tweets lack those paths, so whoever names one means each tweet's whole text.
     column = "text" if asked in WHOLE_TEXTS else asked
     parent, dot, name = column.rpartition(".")
-    paths = [f"{parent}{dot}{path}" for path in WHOLE_TEXTS] if name in ("text", "full_text") else []
-    paths = [path for path in paths if path.partition(".")[0] in table.header and table.find(path)]
+    fields = table.fields_of(parent) if name in ("text", "full_text") else set()
+    paths = [f"{parent}{dot}{path}" for path in WHOLE_TEXTS if path.partition(".")[0] in fields]
     if not (paths or asked != column) or not table.find(column):
         return table
     texts = list(table.objects(column))

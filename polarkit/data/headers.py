@@ -1,5 +1,6 @@
 """Which row is the header, and which columns hold the text, the id and the language."""
 
+import functools
 import shlex
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -80,6 +81,8 @@ def find_roles(table: Table, options: ReadOptions, labels: Collection[str], need
     flagged = (options.text_column, options.id_column, options.language_column, options.group_column)
     taken = {canonical(name) for name in (*labels, *filter(None, flagged))}
 
+    beside_text = functools.cache(table.fields_of)
+
     def choose(role: str, given: str | None, usual: Sequence[str], required: bool = False) -> str | None:
         if given is not None:
             if canonical(given) in ("", "none") and not required:
@@ -90,7 +93,7 @@ def find_roles(table: Table, options: ReadOptions, labels: Collection[str], need
         found = [column for name in usual if (given or name not in taken) and (column := table.find(name))]
         if not found and role != "text" and (parent := (options.text_column or "").rpartition(".")[0]):
             # The post's other fields lie beside its text.
-            found = [column for name in usual if (column := table.find(f"{parent}.{name}"))]
+            found = [f"{parent}.{name}" for name in sorted(beside_text(parent).intersection(usual), key=usual.index)]
         if found and canonical(found[0]) in (role, usual[0]):
             return found[0]
         if len(found) == 1:

@@ -36,7 +36,7 @@ SLIPS, AGREEMENTS = 0.05, 0.5
 _NAMED_FOR_VOTES = re.compile("vote|annotations|annotators|ratings|judge?ments")
 # Classes that may as well mean unknown, and marks that may as well join two labels.
 DOUBTFUL_CLASSES = ("na", "n/a")
-DOUBTFUL_SEPARATORS = "_+/&"
+DOUBTFUL_SEPARATORS = "#_+/&"
 # What one annotator said, and in how many rows.
 Counted = list[tuple[Answer, int]]
 
@@ -283,12 +283,12 @@ class LabelColumn:
             return False, {canonical(name) for own in lists for name in own}
         if are_single or self.given:
             return True, set()
-        if _joined_by("#", plain, any):
+        if _joined_by("#", plain, all):
             self.options = replace(self.options, label_separator="#")
             return False, set(map(canonical, plain)) - {"none"}
         exclusive, whole = _comma_reading(plain, self.place)
         for mark in DOUBTFUL_SEPARATORS if exclusive else ():
-            if cell := _joined_by(mark, plain, all):
+            if cell := _joined_by(mark, plain, any if mark == "#" else all):
                 raise UserError(
                     f"{self.place}: {cell[:60]!r} could be one class, or labels joined by {mark}. "
                     f"Pass --label_format classes or --label_separator {shlex.quote(mark)}."

@@ -1,6 +1,7 @@
 """From label cells to numbers, for a task whose labels are known. `label_formats.py` finds a user's own task."""
 
 import copy
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ from polarkit.tasks import Task
 
 # Shares that were rounded may miss a sum of 1 by this much.
 ROUNDING = 0.03
+_SHARE = re.compile(r"0\.\d+")
 NO_OPTIONS = ReadOptions()
 # What to do with a cell that can't be read. If it returns, the cell is unknown.
 Complaint = Callable[[str], None]
@@ -94,6 +96,12 @@ class CellReader:
 
 class BinaryReader(CellReader):
     """A column that is itself one label."""
+
+    def read(self, cell: LabelCell) -> tuple[Any, float]:
+        # A column of soft labels has as many distinct cells as rows.
+        if isinstance(cell, str) and _SHARE.fullmatch(cell) and not self.parser.options.unknown_values:
+            return float(cell), 0
+        return super().read(cell)
 
     def value(self, answer: str | list[str] | dict[str, float]) -> tuple[Any, float]:
         if isinstance(answer, list):
@@ -207,7 +215,8 @@ def _not_a_share(cell: str, value: float | None) -> str:
     advice = [
         "is not a label. Write 0 or 1, yes or no, true or false, or a share from 0 to 1, and leave unknown cells blank"
     ]
-    if len(cell) <= 40 and "," not in cell:
+    # A 2 or a 3 is a count or a class. Codes for a missing value are words, -1, or nines.
+    if len(cell) <= 40 and "," not in cell and (value is None or re.fullmatch(r"-1|-?9+", class_name(cell))):
         advice.append(f"If it means unknown, pass {unknown_flag(cell)}")
     if value is not None and value > 1 and value.is_integer():
         advice.append("If the cells count votes, give --votes_out_of their total, as a number or a column")

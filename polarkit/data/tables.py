@@ -2,6 +2,7 @@
 
 import datetime
 import difflib
+import functools
 import json
 import re
 import unicodedata
@@ -39,6 +40,7 @@ class Votes(tuple):
 LabelCell = str | Votes
 
 
+@functools.lru_cache(maxsize=4096)
 def canonical(name: str) -> str:
     """A name without the differences that people don't mean: case, outer spaces, separators and forms of accents."""
     name = unicodedata.normalize("NFC", name).strip(" \t\r\n\xa0\ufeff\u200b").casefold()
@@ -129,6 +131,13 @@ class Table:
             paths += [path for path in inner if path != column] or [column]
         return paths
 
+    def fields_of(self, path: str) -> set[str]:
+        """The keys of the objects at a path, or with no path, the header."""
+        if not path:
+            return set(self.header)
+        objects = (structure(value) if isinstance(value, str) else value for value in self.objects(path))
+        return {key for own in objects if isinstance(own, dict) for key in own}
+
     def stored(self, column: str) -> Sequence[Any]:
         """The values of one of the header's columns."""
         values = self.values[self.header.index(column)]
@@ -204,9 +213,11 @@ class Table:
         return None, []
 
     def _has_path(self, path: str) -> bool:
-        head, keys = self._split_path(path)
-        values = self.stored(head) if head else ()
-        return self.has_shown("path", path, lambda: any(follow(value, keys) not in (None, []) for value in values))
+        def is_here() -> bool:
+            head, keys = self._split_path(path)
+            return head is not None and any(follow(value, keys) not in (None, []) for value in self.stored(head))
+
+        return self.has_shown("path", path, is_here)
 
     def typed(self, column: str) -> pa.Array:
         """A column to carry through, in its own type where the format has types and the values agree on one."""
