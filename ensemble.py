@@ -16,7 +16,8 @@ from polarkit.commands import command
 from polarkit.data.layouts import locate, split_files, subtask_folders
 from polarkit.data.posts import Posts, concatenate
 from polarkit.data.probabilities import Probabilities, joined, write_probabilities
-from polarkit.data.sources import Reader, file_tables, label_names
+from polarkit.data.sources import Reader, label_names
+from polarkit.data.table_stream import file_tables
 from polarkit.ensembling.alignment import align
 from polarkit.ensembling.ensembles import Ensemble
 from polarkit.ensembling.fitted import Candidate

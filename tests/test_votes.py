@@ -367,3 +367,8 @@ def test_a_row_of_totals_is_no_post(tmp_path):
         tmp_path / "a.csv", ["text", "n", "x"], *([f"post {n}", 3, n % 4] for n in range(8)), ["Total", 24, 12]
     )
     assert "line 10, column 'n' adds up" in refusal(lambda: load(data, "--labels", "x", "--votes_out_of", "n"))
+
+
+def test_the_check_counts_the_rows_in_which_half_voted_for_a_label(tmp_path):
+    data = saved(tmp_path, [{"votes": own} for own in [[1, 1], [0, 0], [0, 1]] * 4], ".jsonl")
+    assert "In 4 rows a label has exactly half" in describe(load(data, "--labels", "votes"))

@@ -76,6 +76,8 @@ def _votes(corpus: Corpus, splits: dict[str, Posts]) -> Iterator[str]:
         yield f"In {ties:,} rows the votes are tied. They are trained on, but have no gold class and are not scored."
     if not (voters > 1).any():
         return
+    if task.label_type != "exclusive" and (halves := int(((shares == 0.5) & (voters > 1)).any(axis=1).sum())):
+        yield f"In {halves:,} rows a label has exactly half of the votes."
     ayes = np.nan_to_num(shares * voters)
     if task.label_type == "exclusive":
         alphas = {"": krippendorff_alpha(ayes)}

@@ -24,8 +24,9 @@ from polarkit.data.layouts import (
     subtask_folders,
 )
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, concatenate
-from polarkit.data.sources import Reader, file_tables, in_languages, label_names, merge_subtasks, no_rows, read_tables
+from polarkit.data.sources import Reader, in_languages, label_names, merge_subtasks, no_rows, read_tables
 from polarkit.data.splits import assign_folds, sample, stratify
+from polarkit.data.table_stream import file_tables
 from polarkit.data.tables import Table, canonical, listing
 from polarkit.errors import UserError
 from polarkit.registry import SHARED_TASKS

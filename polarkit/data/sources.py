@@ -1,38 +1,31 @@
 """The one reader behind training, prediction and scoring: from files, a Hub dataset or tables to posts."""
 
-import functools
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, groupby
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from polarkit.data.annotators import BY_FILE, annotator_advice, has_label, one_row_a_post, refuse_unmerged
+from polarkit.data.annotators import BY_FILE, annotator_advice, has_label, refuse_unmerged
 from polarkit.data.context import REFERENCES, has_references, with_context
-from polarkit.data.exports import reshaped, with_texts_from_files
-from polarkit.data.formats import MAX_TEXT_LENGTH, ROWS_PER_CHUNK, is_stdin, read_file
-from polarkit.data.frames import table_of
-from polarkit.data.headers import LANGUAGE_NAMES, expected_names, find_roles
+from polarkit.data.formats import MAX_TEXT_LENGTH, ROWS_PER_CHUNK
+from polarkit.data.headers import find_roles
 from polarkit.data.ids import Occurrences, digests, given_ids, hash_ids
 from polarkit.data.labels import Complaint, Labels, read_class_columns, read_columns, read_named, refuse
 from polarkit.data.languages import code_of, normalise, refuse_slip
 from polarkit.data.layouts import (
     Location,
     files_to_score,
-    is_one_file_a_language,
     locate,
-    named_language,
     subtask_folders,
 )
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, concatenate
+from polarkit.data.table_stream import file_tables
 from polarkit.data.tables import Table, listing
 from polarkit.errors import UserError
-from polarkit.registry import SHARED_TASKS
 from polarkit.settings.config import ReadOptions
-from polarkit.settings.values import InMemory, Source
+from polarkit.settings.values import Source
 from polarkit.tasks import Task
 
 log = logging.getLogger(__name__)
@@ -41,61 +34,6 @@ log = logging.getLogger(__name__)
 def label_names(task: Task | None) -> tuple[str, ...]:
     """The columns that hold a task's gold in a labelled file."""
     return task.rules.label_columns(task) if task else ()
-
-
-def file_tables(
-    files: Sequence[Location],
-    origin: Location,
-    options: ReadOptions,
-    labels: Sequence[str],
-    others: Iterable[str] = (),
-    rows_per_chunk: int = ROWS_PER_CHUNK,
-) -> Iterator[Table]:
-    """The files' rows in pieces, a row for each post. The names of `labels` and `others` help to find a header."""
-    say = functools.cache(lambda message: log.warning("note: %s", message))
-    tables = _stored_tables(files, origin, options, expected_names(options, (*labels, *others)), rows_per_chunk, say)
-    return one_row_a_post((reshaped(table, labels, options, say) for table in tables), len(files), options, labels, say)
-
-
-def _stored_tables(
-    files: Sequence[Location],
-    origin: Location,
-    options: ReadOptions,
-    expected: Collection[str],
-    rows_per_chunk: int,
-    say: Callable[[str], None],
-) -> Iterator[Table]:
-    for flag, given in (("--language", [options.language or ""]), ("--languages", options.languages or ())):
-        for name in given:
-            refuse_slip(name, flag)
-    wanted = {normalise(code) for code in options.languages or ()}
-    for file in files:
-        if isinstance(file, InMemory):
-            if len(table := table_of(file)):
-                yield replace(table, language=normalise(options.language or UNKNOWN_LANGUAGE))
-            continue
-        named = UNKNOWN_LANGUAGE if options.language or options.annotator_column == BY_FILE else named_language(file)
-        trusted = named == UNKNOWN_LANGUAGE or is_one_file_a_language(file, given_alone=file == origin)
-        if trusted and wanted and named not in (*wanted, UNKNOWN_LANGUAGE) and file != origin:
-            continue
-        for table in read_file(file, options, expected, rows_per_chunk):
-            if not (trusted or _ids_show_language(table, named)):
-                named, trusted = UNKNOWN_LANGUAGE, True
-                if not (options.language_column or any(map(table.find, LANGUAGE_NAMES))):
-                    _note_name_passed_over(file)
-            table = table if is_stdin(file) else with_texts_from_files(table, file, options, say)
-            yield replace(table, language=normalise(options.language or named))
-
-
-def _ids_show_language(table: Table, language: str) -> bool:
-    """The ids of a shared task's file may bear its name out, wherever it has been copied to."""
-    first = table.cells("id")[0] if "id" in table.header else ""
-    return any(shared.language_of_id(first) == language for shared in SHARED_TASKS.values())
-
-
-@functools.cache
-def _note_name_passed_over(file: Path) -> None:
-    log.warning("note: the name of %s is not taken for a language. If it is one, pass --language.", file)
 
 
 def read_tables(
