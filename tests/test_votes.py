@@ -372,3 +372,8 @@ def test_a_row_of_totals_is_no_post(tmp_path):
 def test_the_check_counts_the_rows_in_which_half_voted_for_a_label(tmp_path):
     data = saved(tmp_path, [{"votes": own} for own in [[1, 1], [0, 0], [0, 1]] * 4], ".jsonl")
     assert "In 4 rows a label has exactly half" in describe(load(data, "--labels", "votes"))
+
+
+def test_a_class_that_never_wins_is_not_said_to_be_unlearnable(tmp_path):
+    data = saved(tmp_path, [{"votes": own} for own in [["a", "a", "c"], ["b", "b", "c"]] * 6], ".jsonl")
+    assert "nothing can be learnt" not in describe(load(data, "--labels", "votes"))

@@ -21,11 +21,13 @@ def describe(corpus: Corpus, truncated: Mapping[str, int] | None = None) -> str:
     task = corpus.task
     splits = {"train": corpus.train, "validation": corpus.validation, "test": corpus.test}
     splits = {name: posts for name, posts in splits.items() if len(posts)}
-    positives, negatives = ((corpus.train.gold == value).sum(axis=0) for value in (1, 0))
+    positives = (corpus.train.gold == 1).sum(axis=0)
     _refuse_pointless(corpus, positives)
 
     findings = [*corpus.notes, *_repeats(splits)]
-    for counts, kind in ((positives, "positives"), (negatives, "negatives")):
+    # A label that never wins a vote is still learnt from the votes that it gets.
+    targets = corpus.train.column("soft")
+    for counts, kind in (((targets > 0).sum(axis=0), "positives"), ((targets < 1).sum(axis=0), "negatives")):
         if lacking := [label for label, count in zip(task.labels, counts, strict=True) if not count]:
             findings.append(f"No {kind} in train, so nothing can be learnt for: {listing(lacking)}.")
     langs, codes = language_codes(corpus.train.langs)
