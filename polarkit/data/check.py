@@ -71,6 +71,8 @@ def _refuse_pointless(corpus: Corpus, positives: np.ndarray) -> None:
 
 
 def _votes(corpus: Corpus, splits: dict[str, Posts]) -> Iterator[str]:
+    if all(posts.soft is None for posts in splits.values()):
+        return
     task, posts = corpus.task, concatenate(list(splits.values()))
     shares, voters = posts.column("soft"), posts.column("voters")
     ties = int((np.isnan(posts.gold) & ~np.isnan(shares)).any(axis=1).sum())

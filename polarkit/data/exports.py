@@ -2,14 +2,14 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from polarkit.data.formats import whole_text
-from polarkit.data.headers import ID_NAMES, TEXT_NAMES
+from polarkit.data.headers import ID_NAMES, has_text_name
 from polarkit.data.nested import structure
-from polarkit.data.tables import Table, Votes, as_text, canonical
+from polarkit.data.tables import Table, Votes, as_text
 from polarkit.settings.config import ReadOptions
 
 # Where Twitter's two APIs put a post that `text` holds only the beginning of.
@@ -43,9 +43,9 @@ def _with_whole_tweets(table: Table, asked: str) -> Table:
     paths = [f"{parent}{dot}{path}" for path in WHOLE_TEXTS if path.partition(".")[0] in fields]
     if not (paths or asked != column) or not table.find(column):
         return table
-    texts = list(table.objects(column))
+    texts, given = list(table.objects(column)), table.cells(column)
     for path in reversed(paths):
-        for row, (whole, own) in enumerate(zip(table.objects(path), table.cells(column), strict=True)):
+        for row, (whole, own) in enumerate(zip(table.objects(path), given, strict=True)):
             if whole and ("retweeted_status" not in path or own.endswith("…")):
                 texts[row] = whole
     return table.with_columns({asked: texts})
@@ -151,19 +151,22 @@ def _asks_several_questions(table: Table) -> bool:
 
 def with_texts_from_files(table: Table, file: Path, options: ReadOptions, say: Say) -> Table:
     """A table without texts may name, in one column, the .txt files in a folder beside it."""
-    if options.text_column or any(canonical(name) in TEXT_NAMES for name in table.header):
+    if options.text_column or has_text_name(table.header):
         return table
     for folder in sorted(file.parent.glob("[!.]*/")):
         for column in table.header:
             names = table.cells(column)
-            paths = (folder / f"{name.removesuffix('.txt')}.txt" for name in names)
             # A cell is someone else's text, and must not be able to name a file in another folder.
-            if all(path.parent == folder and os.path.isfile(path) for path in paths):
+            if all(path.parent == folder and os.path.isfile(path) for path in _text_files(folder, names)):
                 say(f"taking the texts of {file} from the files in {folder} that its column {column!r} names.")
-                texts = [whole_text(folder / f"{name.removesuffix('.txt')}.txt", options) for name in names]
+                texts = [whole_text(path, options) for path in _text_files(folder, names)]
                 has_ids = options.id_column or any(map(table.find, ID_NAMES))
                 return table.with_columns({"text": texts} if has_ids else {"text": texts, "id": names})
     return table
+
+
+def _text_files(folder: Path, names: Sequence[str]) -> Iterator[Path]:
+    return (folder / f"{name.removesuffix('.txt')}.txt" for name in names)
 
 
 def _listed(value: Any) -> list[Any]:

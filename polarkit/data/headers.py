@@ -26,6 +26,10 @@ def known_names(row: Sequence[str], expected: Collection[str]) -> int:
     return len({name for cell in row if len(cell) < 200 and (name := canonical(cell)) in expected})
 
 
+def has_text_name(names: Iterable[str]) -> bool:
+    return any(canonical(name) in TEXT_NAMES for name in names)
+
+
 def header_row(rows: Sequence[Sequence[str]], expected: Collection[str]) -> int:
     """The first row with the most expected names. Whatever lies above it is a title."""
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]

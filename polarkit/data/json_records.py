@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from polarkit.data.headers import HEAD_ROWS, TEXT_NAMES
+from polarkit.data.headers import HEAD_ROWS, has_text_name
 from polarkit.data.tables import Table, canonical
 from polarkit.errors import UserError
 
@@ -105,7 +105,7 @@ def _rows_of_object(document: Any, text_column: str | None) -> list[dict[str, An
 
 
 def _has_text(record: Any) -> bool:
-    return isinstance(record, dict) and any(canonical(key) in TEXT_NAMES for key in record)
+    return isinstance(record, dict) and has_text_name(record)
 
 
 def _route_to_posts(name: str, records: Sequence[Any], text_column: str | None) -> list[str]:

@@ -89,24 +89,23 @@ class LabelColumn:
         self.is_coded = any(coded for _, coded in self.cells)
 
     def task(self) -> Task:
-        whole_cells = self._answers(TELLING_CELLS, split_votes=False)
+        whole_cells = list(self._answers(TELLING_CELLS, split_votes=False))
         if self.given == "lists" and (width := self._flags_in_each(whole_cells)):
             return custom_task(positional_labels(self.name, width), column=self.name)
         if self.given in (None, "classes") and self._holds_votes(whole_cells):
             self.options = replace(self.options, label_format="votes")
         has_votes = self.options.label_format == "votes" or any(isinstance(own, Votes) for own, _ in whole_cells)
-        answers = self._answers(TELLING_CELLS)
+        answers = list(self._answers(TELLING_CELLS))
         if any(isinstance(answer, dict) for answer, _ in answers):
             return self._task_of_objects(answers)
 
         lists = [answer for answer, _ in answers if isinstance(answer, list)]
+        names = {name for answer, _ in answers for name in _names_in(answer)}
         # Annotation tools write a single choice as a list too.
-        choices = self.given == "classes" or (
-            has_votes and self.given != "lists" and len(set(self._names(answers))) > 1
-        )
+        choices = self.given == "classes" or (has_votes and self.given != "lists" and len(names) > 1)
         if choices and all(len(own) <= 1 for own in lists):
             self._refuse_empty_choices(answers)
-            answers = [(name, count) for answer, count in answers for name in self._names([(answer, count)])]
+            answers = [(name, count) for answer, count in answers for name in _names_in(answer)]
         elif self.given == "classes":
             raise UserError(f"{self.place} has lists of several labels. Pass --label_format lists, or votes.")
         if self._is_binary(answers):
@@ -117,7 +116,7 @@ class LabelColumn:
         exclusive, whole = self._reading(answers, are_single=bool(lists) or self.options.label_format == "votes")
         return self._named_task(exclusive, whole)
 
-    def _answers(self, most: int | None, split_votes: bool = True) -> Counted:
+    def _answers(self, most: int | None, split_votes: bool = True) -> Iterator[tuple[Answer, int]]:
         """The commonest known cells or, with `split_votes`, the single votes in them."""
         parsers = {coded: CellParser(self.name, self.options, coded) for coded in {coded for _, coded in self.cells}}
 
@@ -130,21 +129,15 @@ class LabelColumn:
             elif answer is not None and not (isinstance(answer, str) and self._is_missing(answer)):
                 yield answer
 
-        answers: Counted = []
         for (cell, coded), count in self.cells.most_common(most):
             try:
-                answers += [(answer, count) for answer in single(parsers[coded], parsers[coded].parse(cell))]
+                yield from ((answer, count) for answer in single(parsers[coded], parsers[coded].parse(cell)))
             except ValueError as fault:
                 table, column, cells = next(source for source in self.sources if cell in source[2])
                 raise UserError(f"{table.place(cells.index(cell), column)}: {shown_cell(cell)} {fault}.") from None
-        return answers
 
     def _is_missing(self, word: str) -> bool:
         return not word or (word.casefold() in NO_CLASS and not self.is_coded)
-
-    def _names(self, answers: Counted) -> Iterator[str]:
-        for answer, _ in answers:
-            yield from (name for name in ([answer] if isinstance(answer, str) else answer or ()) if name)
 
     def _entries(self, cells: Counted) -> list[tuple[list[str], int]]:
         """Each cell as a list, whether it is written as one or joined."""
@@ -300,7 +293,7 @@ class LabelColumn:
         for answer, count in self._answers(None):
             if isinstance(answer, str) and not exclusive:
                 answer = listed_labels(answer, whole)
-            names = [name for name in self._names([(answer, count)]) if not self._is_missing(name)]
+            names = [name for name in _names_in(answer) if not self._is_missing(name)]
             spellings.update(dict.fromkeys(map(class_name, names) if exclusive else names, count))
             if len(spellings) > TELLING_CELLS:
                 break
@@ -330,6 +323,10 @@ class LabelColumn:
 def in_order(labels: Iterable[str]) -> tuple[str, ...]:
     """Splits depend on the order of the labels, so it must stay as it is: all separators sort as one underscore."""
     return tuple(sorted(labels, key=lambda label: (re.sub(r"[\s_/-]+", "_", canonical(label)), canonical(label))))
+
+
+def _names_in(answer: Answer) -> list[str]:
+    return [name for name in ([answer] if isinstance(answer, str) else answer or ()) if name]
 
 
 def _are_shares(cells: Iterable[str]) -> bool:

@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -180,13 +181,18 @@ class ClassReader(NamesReader):
 class ListReader(NamesReader):
     """Independent labels: a list of those that hold, a flag for each by position, or an object of flags."""
 
+    @cached_property
+    def _positions(self) -> tuple[str, ...]:
+        """The labels in the order of a multi-hot list's flags, or none if they have names of their own."""
+        positions = positional_labels(str(self.task.column), len(self.index))
+        return positions if set(positions) == set(self.task.labels) else ()
+
     def value(self, answer: str | list[str] | dict[str, float]) -> tuple[Any, float]:
         if isinstance(answer, dict):
             if max(answer.values()) > 1 and not self.parser.options.votes_out_of:
                 raise ValueError("holds a number above 1. If the numbers count votes, pass --votes_out_of")
             return self.row(answer, np.nan), 0
-        positions = positional_labels(str(self.task.column), len(self.index))
-        if set(positions) == set(self.task.labels):
+        if positions := self._positions:
             flags = answer if isinstance(answer, list) else joined_votes(answer)
             if len(flags) != len(positions):
                 raise ValueError(f"does not have a flag for each of the {len(positions)} labels. Correct it")

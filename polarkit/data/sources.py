@@ -88,10 +88,14 @@ class Reader:
         gold, soft, voters = self._labels(table)
         return Posts(_array(ids), _array(langs), _array(texts), gold, soft, groups, voters=voters)
 
-    def kept_column(self, table: Table, column: str) -> pa.Array:
+    def kept_columns(self, table: Table, names: Sequence[str]) -> dict[str, pa.Array]:
         """For the output. A text that came in pieces is shown as it was scored."""
-        roles = find_roles(table, self.options, label_names(self.task), self.need_text, self.say)
-        return pa.array(table.texts(column), pa.string()) if column == roles.text else table.typed(column)
+        text = find_roles(table, self.options, label_names(self.task), self.need_text, self.say).text
+        columns = {name: table.require(name, "Check --keep_columns.") for name in names}
+        return {
+            name: pa.array(table.texts(column), pa.string()) if column == text else table.typed(column)
+            for name, column in columns.items()
+        }
 
     def whole(self, tables: Iterable[Table]) -> list[Posts]:
         """Each file's posts, with their context where the file has references."""
@@ -266,7 +270,7 @@ def stream_posts(
     tables = file_tables(files_to_score(path, options), path, options, label_names(task), keep, rows_per_chunk)
     count = 0
     for table, posts in _converted(reader, tables, context):
-        kept = {name: reader.kept_column(table, table.require(name, "Check --keep_columns.")) for name in keep}
+        kept = reader.kept_columns(table, keep) if keep else {}
         rows = in_languages(posts, options)
         if len(posts := posts.take(rows)):
             count += len(posts)
@@ -281,7 +285,7 @@ def _converted(reader: Reader, tables: Iterator[Table], context: bool) -> Iterat
         first = next(rest)
         pieces = chain([first], rest)
         if context and has_references(first):
-            # A reference may point anywhere in its file, so this is the one case that holds a file in memory.
+            # A reference may point anywhere in its file, so the file is held in memory.
             held = list(pieces)
             posts, start = reader.whole(held)[0], 0
             for table in held:
