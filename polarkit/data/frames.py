@@ -31,6 +31,17 @@ class FrameTable(Table):
     def cells(self, column: str) -> list[str]:
         return strings(self.objects(column), f"{self.file}, column {column!r}", OTHER_CELLS)
 
+    def _stored_array(self, column: str) -> pa.Array | None:
+        if column not in self.header:
+            return None
+        values = self.values[self.header.index(column)]
+        try:
+            array = pa.array(values() if callable(values) else values, from_pandas=True)
+        except (pa.ArrowException, OverflowError, UnicodeError):
+            # Its values are of several types.
+            return None
+        return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
 
 def as_table(value: Any, name: str = "The table") -> Table | None:
     """None for what is no table. A column is fetched only when it is read."""

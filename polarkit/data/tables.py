@@ -157,6 +157,19 @@ class Table:
         values = self.objects(column)
         return values if isinstance(values, tuple) else [as_text(value) for value in values]
 
+    def array(self, column: str) -> pa.Array:
+        """The cells for Arrow to compute on: numbers and times as they are stored, and anything else as strings."""
+        array = self._stored_array(column)
+        if array is not None and pa.types.is_dictionary(array.type):
+            array = array.dictionary_decode()
+        plain = (pa.types.is_integer, pa.types.is_floating, pa.types.is_timestamp, pa.types.is_large_string)
+        if array is not None and (array.type == pa.string() or any(holds(array.type) for holds in plain)):
+            return array
+        return pa.array(self.cells(column), pa.string())
+
+    def _stored_array(self, column: str) -> pa.Array | None:
+        return self._arrow(column)
+
     def label_cells(self, column: str) -> Sequence[LabelCell]:
         values = () if self._arrow(column) is not None else self.objects(column)
         if isinstance(values, tuple) or Votes not in set(map(type, values)):
