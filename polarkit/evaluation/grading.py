@@ -1,9 +1,7 @@
 """From a gold file and a prediction file to the official scores, joined by id and never by position."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -12,70 +10,56 @@ from polarkit.data.label_formats import in_order, infer_task
 from polarkit.data.languages import normalise
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts
 from polarkit.data.probabilities import Probabilities
-from polarkit.data.sources import in_languages, label_names, no_rows, read_posts, read_tables
+from polarkit.data.sources import in_languages, label_names, no_rows
 from polarkit.data.tables import Table, canonical, listing
 from polarkit.errors import UserError
+from polarkit.evaluation.gold_files import GoldFiles
+from polarkit.evaluation.grades import Gold, Graded, Grades
 from polarkit.evaluation.intervals import estimate_split, soft_intervals
-from polarkit.evaluation.metrics import Scores, class_shares, score_soft
-from polarkit.evaluation.predictions import Predictions, prediction_tables, read_predictions, tables_of
-from polarkit.evaluation.submissions import zip_path
+from polarkit.evaluation.joining import in_gold_order
+from polarkit.evaluation.metrics import class_shares, score_soft
+from polarkit.evaluation.predictions import PredictionFiles, Predictions, read_predictions, tables_of
+from polarkit.evaluation.renaming import PREFIXES, model_labels, rename_advice
 from polarkit.settings.config import ReadOptions
 from polarkit.tasks import Task
 
 
-@dataclass(frozen=True)
-class Gold:
-    """One subtask's gold. A row that is all NaN needs no prediction, and may have one."""
-
-    source: str
-    ids: np.ndarray
-    langs: np.ndarray
-    hard: np.ndarray
-    # A share for each of the subtask's classes.
-    votes: np.ndarray
-
-
-def own_task(names: Sequence[str], gold: str, pred: Path, options: ReadOptions) -> tuple[Task, ReadOptions]:
+def own_task(gold: GoldFiles, pred: PredictionFiles, options: ReadOptions) -> tuple[Task, ReadOptions]:
     """`infer_task`, with the classes that only the predictions have."""
-    predicted = [table for _, table in prediction_tables(pred, options)]
-    task, options = infer_task(names, [*read_tables(gold, options, names), *predicted], options)
+    predicted = [table for _, table in pred.tables(pred.path)]
+    task, options = infer_task(gold.labels, [*gold.tables, *predicted], options)
     if task.column is None:
         return task, options
     labels = {canonical(label): label for label in task.labels}
-    for name in (name for table in predicted for name in table.header if name.startswith("prob_")):
-        labels.setdefault(canonical(name.removeprefix("prob_")), name.removeprefix("prob_"))
+    for name in (name for table in predicted for name in model_labels(table)):
+        labels.setdefault(canonical(name), name)
     return msgspec.structs.replace(task, labels=in_order(labels.values())), options
 
 
-def grade(task: Task, gold_source: str, pred: Path, options: ReadOptions) -> Scores:
-    """The scores of each subtask that has gold, as in one split of metrics.json."""
-    golds = _read_gold(task, gold_source, options)
-    # predict.py turns --output x.zip into a zip for each subtask, so --pred x.zip means those.
-    beside = {subtask: zip_path(pred, task, subtask) for subtask in golds}
-    paths = beside if not pred.exists() and any(map(Path.exists, beside.values())) else dict.fromkeys(golds, pred)
-    tables = {path: prediction_tables(path, options) for path in dict.fromkeys(paths.values())}
+def grade(task: Task, files: GoldFiles, pred: PredictionFiles, options: ReadOptions) -> Grades:
+    golds = _read_gold(task, files, options)
     wanted = {UNKNOWN_LANGUAGE, *map(normalise, options.languages or ())}
-    scores = {}
-    for subtask, gold in golds.items():
-        own = [t for t in tables_of(subtask, tables[paths[subtask]]) if not options.languages or t.language in wanted]
+    graded = {}
+    for subtask, path in pred.paths(task, list(golds)).items():
+        own = [t for t in tables_of(subtask, pred.tables(path)) if not options.languages or t.language in wanted]
         predictions = [found for table in own for found in read_predictions(subtask, table, options)]
         if not predictions:
             raise UserError(
-                f"{paths[subtask]} has no predictions for {subtask.name}, whose labels are: {listing(subtask.labels)}. "
+                f"{path} has no predictions for {subtask.name}, whose labels are: {listing(subtask.labels)}. "
                 + (f"Its columns are: {listing(own[0].header)}. " if own else "")
                 + ("Add them, or name one subtask with --task." if task.is_joint else "Check --task or --labels.")
+                + (f" {rename_advice(own[0], subtask.labels[0], task.labels)}" if own else "")
             )
-        scores[subtask.name] = _score_subtask(subtask, gold, predictions, paths[subtask])
-    return scores
+        graded[subtask] = _grade_subtask(subtask, golds[subtask], predictions, path)
+    return Grades(task, files, graded)
 
 
-def _read_gold(task: Task, source: str, options: ReadOptions) -> dict[Task, Gold]:
-    if task.rules.has_own_format:
-        tables = list(read_tables(source, replace(options, languages=None), label_names(task)))
-        if tables and task.rules.is_in_own_format(tables[0]):
-            return {task: _organisers_gold(task, source, tables, options)}
+def _read_gold(task: Task, files: GoldFiles, options: ReadOptions) -> dict[Task, Gold]:
+    source = files.source
+    if task.rules.is_in_own_format(files.tables[0]):
+        return {task: _organisers_gold(task, source, files.tables, options)}
     # Rows outside --languages stay, without gold, so that their predictions are not taken for strays.
-    posts = read_posts(source, task, replace(options, languages=None), need_text=False)
+    posts = files.posts(task, options)
     outside = np.ones(len(posts), bool)
     outside[in_languages(posts, options)] = False
     if outside.all():
@@ -112,22 +96,8 @@ def _organisers_gold(task: Task, source: str, tables: list[Table], options: Read
 
 def _joined(subtask: Task, source: str, ids: np.ndarray, predictions: list[Predictions], soft: bool) -> np.ndarray:
     """One track's values in the order of `ids`, and NaN where there are none."""
-    rows = {id_: row for row, id_ in enumerate(ids)}
-    values = np.full((len(ids), len(subtask.classes if soft else subtask.labels)), np.nan)
-    seen: dict[str, tuple[Table, int]] = {}
-    for found in (found for found in predictions if found.soft == soft):
-        for row, id_ in enumerate(found.ids):
-            if id_ in seen:
-                first = Table.place(*seen[id_])
-                raise UserError(f"{found.table.place(row)}: duplicate id {id_!r}, first seen in {first}. Keep one.")
-            if id_ not in rows:
-                raise UserError(
-                    f"{found.table.place(row)}: the id {id_!r} is not in {source}. "
-                    "Give --gold the split that was predicted, or remove the extra row."
-                )
-            seen[id_] = found.table, row
-        values[[rows[id_] for id_ in found.ids]] = found.values
-    return values
+    track = [found for found in predictions if found.soft == soft]
+    return in_gold_order(source, ids, track, len(subtask.classes if soft else subtask.labels))
 
 
 def _complete(subtask: Task, gold: Gold, predictions: list[Predictions], pred: Path, soft: bool) -> np.ndarray:
@@ -140,7 +110,10 @@ def _complete(subtask: Task, gold: Gold, predictions: list[Predictions], pred: P
     for found in predictions:
         if found.soft == soft and id_ in found.ids:
             label = subtask.labels[lacking[rows[0]].argmax()]
-            raise UserError(f"{found.table.place(found.ids.index(id_))}: no value for {label!r}. Fill it in.")
+            fault = f"{found.table.place(found.ids.index(id_))}: no value for {label!r}. Fill it in."
+            if not any(found.table.find(prefix + label) for prefix in PREFIXES):
+                fault += " " + rename_advice(found.table, label, _occurring(subtask, gold))
+            raise UserError(fault)
     absent = sorted(set(gold.langs[rows]) - set(gold.langs[~np.isnan(values).all(axis=1)]) - {UNKNOWN_LANGUAGE})
     raise UserError(
         f"{pred} is missing {len(rows):,} of the ids in {gold.source} for {subtask.name}, such as {id_!r}. "
@@ -149,7 +122,24 @@ def _complete(subtask: Task, gold: Gold, predictions: list[Predictions], pred: P
     )
 
 
-def _score_subtask(subtask: Task, gold: Gold, predictions: list[Predictions], pred: Path) -> dict[str, Any]:
+def _occurring(subtask: Task, gold: Gold) -> list[str]:
+    """Without the classes that only the predictions have."""
+    return list(compress(subtask.labels, (gold.hard == 1).any(axis=0))) if subtask.column else list(subtask.labels)
+
+
+def _refuse_carried_gold(subtask: Task, gold: Gold, table: Table, decided: np.ndarray) -> None:
+    """Gold that --keep_columns carried into the table of a model with other labels would get a perfect score."""
+    copied = ((decided == gold.hard) | np.isnan(gold.hard)).all(axis=0)
+    for label in compress(subtask.labels, copied) if model_labels(table) else ():
+        if table.find(label) and not (table.find(f"prob_{label}") or table.find(f"pred_{label}")):
+            raise UserError(
+                f"{table.file}, column {label!r}: it equals the gold and has no probabilities, so it seems to have "
+                f"been carried along, and not predicted. {rename_advice(table, label, subtask.labels)} "
+                f"If it does hold predictions, name it pred_{label}."
+            )
+
+
+def _grade_subtask(subtask: Task, gold: Gold, predictions: list[Predictions], pred: Path) -> Graded:
     """The hard score, the soft one, or the hard one with the soft one inside it: whichever both files allow."""
     tracks = {found.soft for found in predictions}
     soft = None
@@ -160,9 +150,11 @@ def _score_subtask(subtask: Task, gold: Gold, predictions: list[Predictions], pr
             soft |= soft_intervals(subtask, gold.votes, shares, gold.langs)
     if False in tracks and not np.isnan(gold.hard).all():
         decided = _complete(subtask, gold, predictions, pred, soft=False)
+        _refuse_carried_gold(subtask, gold, predictions[0].table, decided)
         split = Probabilities(subtask.labels, gold.ids, gold.langs, decided, gold.hard, pred=decided == 1)
-        return estimate_split(subtask, split)[subtask.name] | ({"soft": soft} if soft else {})
+        score = estimate_split(subtask, split)[subtask.name] | ({"soft": soft} if soft else {})
+        return Graded(gold, pred, predictions, score, split.pred)
     if soft is None:
         ours, other = ("soft", "hard") if True in tracks else ("hard", "soft")
         raise UserError(f"{pred} holds {ours} values, but {gold.source} only {other} ones. Give --gold {ours} gold.")
-    return soft
+    return Graded(gold, pred, predictions, soft, None)

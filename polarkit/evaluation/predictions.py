@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,6 +18,8 @@ from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.data.tables import Table, listing
 from polarkit.errors import UserError
 from polarkit.evaluation.metrics import class_shares
+from polarkit.evaluation.renaming import renamed
+from polarkit.evaluation.submissions import zip_path
 from polarkit.registry import SHARED_TASKS
 from polarkit.settings.config import ReadOptions
 from polarkit.tasks import Task, organisers_languages
@@ -34,6 +36,27 @@ class Predictions:
     # Hard: 0/1 for each label. Soft: a share for each of the subtask's classes.
     values: np.ndarray
     soft: bool = False
+
+
+class PredictionFiles:
+    """The files behind --pred, each read once, with their labels under the gold's names."""
+
+    def __init__(self, path: Path, options: ReadOptions, renames: Mapping[str, str]) -> None:
+        self.path, self.options, self.renames = path, options, renames
+        self.read: dict[Path, list[tuple[str, Table]]] = {}
+
+    def paths(self, task: Task, subtasks: Sequence[Task]) -> dict[Task, Path]:
+        """predict.py turns --output x.zip into a zip for each subtask, so --pred x.zip means those."""
+        beside = {subtask: zip_path(self.path, task, subtask) for subtask in subtasks}
+        is_split = not self.path.exists() and any(map(Path.exists, beside.values()))
+        return beside if is_split else dict.fromkeys(subtasks, self.path)
+
+    def tables(self, path: Path) -> list[tuple[str, Table]]:
+        if path not in self.read:
+            found = prediction_tables(path, self.options)
+            tables = renamed([table for _, table in found], self.renames, path)
+            self.read[path] = [(name, table) for (name, _), table in zip(found, tables, strict=True)]
+        return self.read[path]
 
 
 def prediction_tables(path: Path, options: ReadOptions) -> list[tuple[str, Table]]:
@@ -91,7 +114,10 @@ def tables_of(subtask: Task, tables: Sequence[tuple[str, Table]]) -> list[Table]
 
 
 def read_predictions(subtask: Task, table: Table, options: ReadOptions) -> list[Predictions]:
-    """A table's hard answers, its soft ones, both or neither. Soft ones need a task with a soft track."""
+    """A table's hard answers, its soft ones, both or neither. Soft ones need a task with a soft track.
+
+    Decision columns win over `prob_` ones, since a model's threshold need not be 0.5.
+    """
     id_column = table.find("id") or table.require(options.id_column or "id", "Predictions are joined to gold by id.")
     ids = given_ids(table, id_column)
     if subtask.rules.is_in_own_format(table):
@@ -106,7 +132,7 @@ def read_predictions(subtask: Task, table: Table, options: ReadOptions) -> list[
     if decided is not None and ((decided > 0) & (decided < 1)).any():
         decided, prob = None, decided
     if prob is not None and not has_soft_track:
-        # As in a run's probability dataset, and so in its metrics.json.
+        # With no decisions in the table, there is only the plain threshold to go by.
         decided, prob = np.where(np.isnan(prob), np.nan, subtask.decide(prob)), None
     predictions = [] if prob is None else [Predictions(table, ids, class_shares(subtask, prob), soft=True)]
     if decided is not None:
@@ -114,6 +140,12 @@ def read_predictions(subtask: Task, table: Table, options: ReadOptions) -> list[
             raise UserError(f"{table.place(faults[0])}: put a 1 in exactly one of {listing(subtask.labels)}.")
         predictions.append(Predictions(table, ids, decided))
     return predictions
+
+
+def read_prob_columns(subtask: Task, found: Predictions) -> Predictions | None:
+    """The probability of each label in the same rows, where their table has any."""
+    values = _values(subtask, found.table, "prob_", hard=False)
+    return None if values is None else replace(found, values=values)
 
 
 def _values(subtask: Task, table: Table, prefix: str, hard: bool) -> np.ndarray | None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from polarkit.data.probabilities import Probabilities
+from polarkit.evaluation.group_rates import GroupRates
 from polarkit.evaluation.intervals import ROUNDS
 from polarkit.evaluation.metrics import Scores, decisions_of
 from polarkit.reports.comparisons import beside_published, standings
@@ -36,8 +37,26 @@ def write_report(
         if len(result[name]):
             rivals = {rival: own[name] for rival, own in (candidates or {}).items() if name in own}
             splits.append({"name": name, **_describe(task, result[name], metrics.get(name, {}), rivals)})
+    _write(path, task, title, splits, notes=notes, groups=None, graded=False)
+
+
+def write_graded_report(
+    path: Path,
+    task: Task,
+    title: str,
+    split: Probabilities,
+    scores: Scores,
+    groups: GroupRates | None,
+    notes: Sequence[str],
+) -> None:
+    """The same page for predictions that were handed in. They have decisions, and may have no probabilities."""
+    splits = [{"name": "gold", **_describe(task, split, scores, {})}]
+    _write(path, task, title, splits, notes=notes, groups=groups, graded=True)
+
+
+def _write(path: Path, task: Task, title: str, splits: list[dict[str, Any]], **values: Any) -> None:
     settings = {"rounds": ROUNDS, "few": FEW_POSITIVES, "pooled": task.rules.pools_languages}
-    write_page(path, "report.html", title=title, task=task, notes=notes, splits=splits, **settings)
+    write_page(path, "report.html", title=title, task=task, splits=splits, **settings, **values)
 
 
 def _describe(task: Task, split: Probabilities, scores: Scores, rivals: dict[str, Probabilities]) -> dict[str, Any]:
@@ -52,7 +71,8 @@ def _describe(task: Task, split: Probabilities, scores: Scores, rivals: dict[str
     decisions = decisions_of(task, split)
     return {
         **overview,
-        "standings": standings(task, split, rivals),
+        # Its resampling takes time for every row, and is of use only to compare.
+        "standings": standings(task, split, rivals) if rivals else {},
         "published": beside_published(task, scores),
         "contradictory_share": (task.gate(decisions) != decisions).any(axis=1).mean(),
         "labels": [totals[column] for column in plotted],
@@ -62,6 +82,6 @@ def _describe(task: Task, split: Probabilities, scores: Scores, rivals: dict[str
         "classes": class_confusion(task, split)[np.ix_(plotted, plotted)].tolist()
         if task.label_type == "exclusive"
         else None,
-        "reliability": [reliability(split, split.labels[column]) for column in plotted],
+        "reliability": [plot for column in plotted if (plot := reliability(split, split.labels[column])).bins],
         "unreliable": [cell for cell in cells if (cell.lang, cell.label) in task.unreliable_cells],
     }

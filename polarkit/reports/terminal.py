@@ -4,12 +4,17 @@ from typing import Any
 
 from polarkit.data.probabilities import Probabilities
 from polarkit.data.tables import aligned
+from polarkit.evaluation.group_rates import GroupLine, GroupRates
 from polarkit.evaluation.intervals import estimate_split, figure
 from polarkit.evaluation.metrics import Scores
 from polarkit.tasks import TASKS, Task
 
 NO_GOLD = "No rows have gold labels, so there are no scores."
 LEGEND = "Brackets hold 95% intervals, which cover the choice of rows and not of the training seed."
+GROUP_LEGEND = (
+    "The false-positive rate is the share of a group's gold negatives that got the label. "
+    "A rate out of no rows is undefined."
+)
 
 
 def overall_figure(score: dict[str, Any], decimals: int = 3) -> str:
@@ -50,6 +55,30 @@ def comparison_table(task: Task, splits: dict[str, dict[str, Probabilities]]) ->
             title = _title(split, list(fullest_first[0].values()))
             tables.append(f"{title}\n{aligned([*_header('', keys), *rows])}")
     return "\n\n".join([*tables, LEGEND]) if tables else NO_GOLD
+
+
+def group_table(rates: GroupRates) -> str:
+    """For each label, a row for each group and one for all rows."""
+    tables = []
+    for label, lines in rates.by_label.items():
+        names = [list(map(_one_line, line.key)) for line in lines if line.key]
+        names = [list(map(_one_line, rates.columns)), *names, ["all rows", *[""] * (len(rates.columns) - 1)]]
+        widths = [max(map(len, column)) for column in zip(*names, strict=True)]
+        figures = [["rows", "positives", "precision", "recall", "false-positive rate"], *map(_group_figures, lines)]
+        rows = [["  ".join(map(str.ljust, own, widths)), *rest] for own, rest in zip(names, figures, strict=True)]
+        tables.append(f"{_one_line(label)}, by group\n{aligned(rows)}")
+    return "\n\n".join([*tables, GROUP_LEGEND])
+
+
+def _group_figures(line: GroupLine) -> list[str]:
+    rates = (figure(rate.value, rate.interval) if rate.total else "undefined" for rate in line.rates.values())
+    return [f"{line.rows:,}", f"{line.positives:,}", *rates]
+
+
+def _one_line(name: str) -> str:
+    """Users' text, with control characters spelt out, and short enough that one name can't widen every row."""
+    shown = name if name.isprintable() else repr(name)
+    return shown if len(shown) <= 60 else f"{shown[:37]}...{shown[-20:]}"
 
 
 def _columns(subtasks: Scores) -> dict[tuple[str, str], dict[str, Any]]:
