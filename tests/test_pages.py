@@ -4,6 +4,7 @@ import shutil
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from random_splits import EVERY_KIND, random_split
 from sklearn.calibration import calibration_curve
@@ -17,6 +18,7 @@ from polarkit.reports.diagnoses import reliability
 from polarkit.reports.mistakes import write_mistakes
 from polarkit.reports.page import write_report
 from polarkit.tasks import custom_task
+from scripts import score
 
 POLAR = EVERY_KIND["polar"]
 MARKUP = "\"'><img src=x><script>document.title='ran'</script>{{ 7 * 7 }}&amp;"
@@ -93,6 +95,13 @@ def test_cells_gaps_and_confusion_equal_scikit_learn(show):
     assert "spa religious" in page.locator("tr:has-text('never predicted')").inner_text()
 
 
+def test_a_label_that_is_never_predicted_has_no_precision(show):
+    task = EVERY_KIND["custom-binary"]
+    split = random_split(task)
+    page = show(report, task, "A run", {"test": replace(split, prob=split.prob * 0)})
+    assert page.locator(".card:has(h3:text-is('All rows')) td").all_inner_texts() == ["undefined", "0.00", "–"]
+
+
 def test_exclusive_classes_share_one_confusion_matrix(show):
     task = EVERY_KIND["custom-exclusive"]
     split = random_split(task)
@@ -125,6 +134,25 @@ def test_names_stay_text_and_the_report_holds_no_id(show):
     assert page.inner_text("h1") == page.inner_text(".notes li") == page.locator(".heat thead th").nth(1).inner_text()
     assert page.inner_text("h1") == MARKUP
     assert "private-" not in page.content()
+
+
+@pytest.mark.parametrize("has_probabilities", [True, False])
+def test_the_report_for_new_gold_shows_groups_as_text_and_no_row(show, tmp_path, has_probabilities):
+    ids, groups = [f"private-{row}" for row in range(8)], [MARKUP] * 4 + ["w" * 200] * 2 + [""] * 2
+    gold = pd.DataFrame({"id": ids, "text": "secret", "hate": [1, 1, 0, 0, 1, 0, 0, 0], "target": groups})
+    pred = pd.DataFrame({"id": ids, "rude": [1, 0, 1, 0, 0, 0, 1, 0], "prob_rude": [0.3, 0.1] * 4})
+    gold.to_csv(tmp_path / "gold.csv", index=False)
+    pred.iloc[::-1, : 2 + has_probabilities].to_csv(tmp_path / "pred.csv", index=False)
+    flags = ["--labels=hate", "--rename=rude=hate", "--by=target", f"--gold={tmp_path}/gold.csv"]
+    page = show(lambda path: score.main([*flags, f"--pred={tmp_path}/pred.csv", f"--output={path}"]))
+    assert page.locator(".rates bdi").all_inner_texts() == [MARKUP, "w" * 200, "(blank)", "All rows"]
+    rates = " ".join(text.split()[0] for text in page.locator(".rates td").all_inner_texts())
+    assert rates == "0.500 0.500 0.500 undefined 0.000 0.000 0.000 undefined 0.500 0.333 0.333 0.400"
+    assert page.evaluate("[...document.querySelectorAll('.card')].every(card => card.scrollWidth <= card.clientWidth)")
+    assert numbers(page.locator(".matrix td")) == confusion_matrix(gold.hate, pred.rude).ravel().tolist()
+    assert ("Reliability" in page.inner_text("main")) == has_probabilities
+    assert ("ECE 0.175" in page.inner_text("main")) == has_probabilities
+    assert not any(word in page.content() for word in ("private-", "secret", "nan", str(tmp_path)))
 
 
 def test_intervals_are_paired_and_skip_members_that_lack_a_part():
