@@ -58,6 +58,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
         metavar="A,B",
         help="carry these input columns into the table",
     )
+    flag("--scores", action="store_true", help="add score_LABEL: the value before calibration, as pipeline() gives it")
     flag("--submission", action="store_true", help="write the shared task's zip; --output is a .zip or a folder")
     flag("--soft", action="store_true", help="submit probabilities, for DETESTS-Dis's soft tracks")
     flag("--team", default="polarkit", help="for the name of a DETESTS-Dis submission")
@@ -74,6 +75,8 @@ def check_flags(args: argparse.Namespace) -> None:
         raise UserError("--submission needs --input and --output.")
     if args.soft and not args.submission:
         raise UserError("--soft goes with --submission. A table always holds the probabilities.")
+    if args.scores and args.submission:
+        raise UserError("--scores adds columns to a table, so it can't go with --submission.")
     if args.keep_columns and (args.submission or args.text):
         raise UserError("--keep_columns carries columns from --input into a table, so not with --text or --submission.")
     if args.input == "-" and distributed.process_count() > 1:
@@ -172,7 +175,7 @@ def watched(chunks: Chunks, predictor: Predictor, screen: TextIO) -> Chunks:
         for posts, kept, scored in chunks:
             yield posts, kept, scored
             # By the stated languages, as score.py would. A few misidentified rows must not count as a language.
-            tally.add(posts.langs, posts.gold, predictor.decide(scored.prob, scored.langs))
+            tally.add(posts.langs, posts.gold, predictor.decide(scored))
             coverage.add(posts.langs, scored)
             bar.update(len(posts))
     if scores := tally.scores():
@@ -191,7 +194,7 @@ def write_table(
     # The input's `id` is the first column already, unless the ids come from elsewhere.
     keep = [name for name in args.keep_columns if not canonical(name) == canonical(options.id_column or "id") == "id"]
     for posts, kept, scored in chunks:
-        table = pa.table({"id": pa.array(posts.ids, pa.string()), **predictor.columns(scored.prob, scored.langs)})
+        table = pa.table({"id": pa.array(posts.ids, pa.string()), **predictor.columns(scored, args.scores)})
         # Spreadsheets, databases and score.py would take `Toxic` for `toxic`.
         taken = set(map(canonical, table.column_names))
         for name in keep:
@@ -208,7 +211,7 @@ def submit(args: argparse.Namespace, predictor: Predictor, chunks: Chunks) -> li
 
     posts, _, scored = zip(*chunks, strict=True)
     split = Probabilities.of(concatenate(posts), predictor.task.labels, np.concatenate([own.prob for own in scored]))
-    split = replace(split, pred=predictor.decide(split.prob, np.concatenate([own.langs for own in scored])))
+    split = replace(split, pred=np.concatenate([predictor.decide(own) for own in scored]))
     return write_submission(args.output, predictor.task, split, soft=args.soft, team=args.team)
 
 

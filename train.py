@@ -109,7 +109,8 @@ def train_network(
         del run_step
         optimizer.state.clear()
         prob = trainer.finish(workspace.model_folder(fold))
-    return FoldResult(prob, {"step": step, **asdict(history), "best_epoch": history.best_epoch}, trainer.shift)
+    record = {"step": step, **asdict(history), "best_epoch": history.best_epoch}
+    return FoldResult(prob, record, trainer.shift, trainer.tilt())
 
 
 def finish_folds(

@@ -17,7 +17,9 @@ from polarkit.data.in_memory import posts_from_table, posts_from_texts, with_lan
 from polarkit.data.languages import code_of, normalise, refuse_slip
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts
 from polarkit.data.tables import Table, listing
+from polarkit.ensembling.calibration import calibrate
 from polarkit.ensembling.ensembles import Ensemble
+from polarkit.ensembling.fit_data import Languages
 from polarkit.errors import UserError
 from polarkit.models.language_id import Identifier
 from polarkit.models.loading import Encoded, Loader, Scorer
@@ -39,6 +41,8 @@ class Scored(NamedTuple):
     """What became of each row of a chunk."""
 
     prob: np.ndarray
+    # What the decisions are made on: a run's values before calibration, or an ensemble's probabilities.
+    score: np.ndarray
     # The language that it was scored as: the stated one, or else the identified one.
     langs: np.ndarray
     # Under 1 where it looks unlike all the training languages. Rows that state one of those are not looked at.
@@ -69,16 +73,21 @@ class Predictor:
         self.loader = Loader(precision, budget)
         # By folder.
         self.runs: dict[Path, Run] = {}
-        self.task, self._scorer, self.ensemble = self._load(hub.model_source(os.path.expanduser(ref)))
+        source = hub.model_source(os.path.expanduser(ref))
+        self.task, self._scorer, self.ensemble = self._load(source)
+        self.calibration = {} if self.ensemble else self.runs[source.folder].calibration
         self.identifier = Identifier.load(self.runs)
         self.languages = {lang for run in self.runs.values() for lang in run.languages}
         self.uses_context = any(run.preparation == "context" for run in self.runs.values())
 
-    def predict(self, texts: Any, languages: str | Iterable[str | None] | None = None) -> list[dict[str, Any]]:
+    def predict(
+        self, texts: Any, languages: str | Iterable[str | None] | None = None, *, scores: bool = False
+    ) -> list[dict[str, Any]]:
         """For each text, `prob_<label>` and a 0/1 `<label>` for each label, as in predict.py's table.
 
         `texts` is a string, a list of strings, or a table such as a DataFrame, whose text and language columns are
-        read. `languages` is one for all texts or one for each. Where there is none, it is identified.
+        read. `languages` is one for all texts or one for each. Where there is none, it is identified. `scores` adds
+        `score_<label>`, the value before calibration.
         """
         if (table := as_table(texts)) is None:
             posts = posts_from_texts(texts)
@@ -92,7 +101,7 @@ class Predictor:
         rows, coverage = [], Coverage(self)
         for stated, scored in self.stream(((chunk, chunk.langs) for chunk in chunks), len(posts) > ROWS_PER_CHUNK):
             coverage.add(stated, scored)
-            columns = self.columns(scored.prob, scored.langs)
+            columns = self.columns(scored, scores)
             values = zip(*(column.tolist() for column in columns.values()), strict=True)
             rows += [dict(zip(columns, row, strict=True)) for row in values]
         for note in coverage.warnings():
@@ -144,16 +153,18 @@ class Predictor:
                 yield ready[0], self._score(ready[1])
                 ready = following.result()
 
-    def decide(self, prob: np.ndarray, langs: np.ndarray) -> np.ndarray:
+    def decide(self, scored: Scored) -> np.ndarray:
         """Ungated, as submissions and official scores take them."""
-        return self.ensemble.decide(prob, langs) if self.ensemble else self.task.decide(prob)
+        return self.ensemble.decide(scored.score, scored.langs) if self.ensemble else self.task.decide(scored.score)
 
-    def columns(self, prob: np.ndarray, langs: np.ndarray) -> dict[str, np.ndarray]:
+    def columns(self, scored: Scored, with_scores: bool = False) -> dict[str, np.ndarray]:
         """A prediction table's columns. Its decisions are gated, so that no row contradicts itself."""
-        decisions = self.task.gate(self.decide(prob, langs)).astype(np.int8)
+        decisions = self.task.gate(self.decide(scored)).astype(np.int8)
         columns: dict[str, np.ndarray] = {}
         for number, label in enumerate(self.task.labels):
-            columns |= {f"prob_{label}": prob[:, number], label: decisions[:, number]}
+            columns |= {f"prob_{label}": scored.prob[:, number], label: decisions[:, number]}
+            if with_scores:
+                columns[f"score_{label}"] = scored.score[:, number]
         return columns
 
     def _prepare(self, posts: Posts) -> Prepared:
@@ -167,9 +178,11 @@ class Predictor:
 
     def _score(self, chunk: Prepared) -> Scored:
         posts, likeness, encoded = chunk
-        prob = self._scorer(posts, encoded) if len(posts) else np.empty((0, len(self.task.labels)))
+        score = self._scorer(posts, encoded) if len(posts) else np.empty((0, len(self.task.labels)))
+        score = score.astype(np.float32)
+        prob = calibrate(self.task, self.calibration, score, Languages.of(posts.langs))
         truncated = np.any([np.zeros(len(posts), bool), *(tokens.truncated for tokens in encoded.values())], axis=0)
-        return Scored(prob.astype(np.float32), posts.langs, likeness, truncated)
+        return Scored(prob.astype(np.float32), score, posts.langs, likeness, truncated)
 
     def _load(self, source: hub.Source) -> tuple[Task, Scorer, Ensemble | None]:
         if (source.folder / ENSEMBLE_RECORD).exists():

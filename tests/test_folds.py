@@ -112,7 +112,7 @@ def test_the_teachers_threshold_becomes_the_students_half(job, teacher):
     best_answer = weights * targets / (weights * targets + 1 - targets)
     import polarkit
 
-    assert ((best_answer >= 0.5) == polarkit.load(teacher / "ensemble").decide(targets, posts.langs)).all()
+    assert ((best_answer >= 0.5) == polarkit.load(teacher / "ensemble").ensemble.decide(targets, posts.langs)).all()
 
 
 def test_unlabelled_texts_are_scored_by_the_teacher_and_copies_of_test_stay_out(job, teacher, tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts
 from polarkit.errors import UserError
 
 SPLITS = ("train", "validation", "test")
-MATRICES = ("prob", "gold", "soft", "pred")
+MATRICES = ("prob", "gold", "soft", "pred", "score")
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,10 @@ class Probabilities:
     prob: np.ndarray
     gold: np.ndarray
     soft: np.ndarray | None = None
-    # An ensemble's ungated decisions, as booleans.
+    # The ungated decisions, as booleans. Without them, `prob` decides at 0.5.
     pred: np.ndarray | None = None
+    # A run's values before calibration, which are what its stock model gives.
+    score: np.ndarray | None = None
 
     @classmethod
     def of(cls, posts: Posts, labels: tuple[str, ...], prob: np.ndarray) -> "Probabilities":
@@ -40,6 +42,10 @@ class Probabilities:
     def take(self, rows: np.ndarray | slice) -> "Probabilities":
         columns = {name: getattr(self, name) for name in ("ids", "langs", *MATRICES)}
         return replace(self, **{name: column[rows] for name, column in columns.items() if column is not None})
+
+    def uncalibrated(self) -> "Probabilities":
+        """With a run's scores in the place of its probabilities."""
+        return self if self.score is None else replace(self, prob=self.score, score=None, pred=None)
 
     def of_labels(self, labels: tuple[str, ...]) -> "Probabilities":
         """The same rows, with only these of its labels."""
@@ -118,7 +124,7 @@ def _parse(table: pa.Table, file: Path) -> Probabilities:
     def matrix(name: str) -> np.ndarray:
         return np.stack([_numbers(table, f"{name}_{label}", ids, file) for label in labels], axis=1)
 
-    soft, pred = matrix("soft"), matrix("pred")
+    soft, pred, score = matrix("soft"), matrix("pred"), matrix("score")
     langs = _strings(table, "lang", UNKNOWN_LANGUAGE, file)
     codes = {lang: normalise(lang) for lang in set(langs)}
     return Probabilities(
@@ -129,6 +135,7 @@ def _parse(table: pa.Table, file: Path) -> Probabilities:
         matrix("gold"),
         None if np.isnan(soft).all() else soft,
         None if np.isnan(pred).all() else pred == 1,
+        None if np.isnan(score).all() else score,
     )
 
 

@@ -1,7 +1,8 @@
 """Making probabilities mean what they say, without changing their order within a language.
 
 A calibration maps each label to `b + a * logit(p) + offset[language]`, saved as the weights [b, a]. A label that is
-absent from it keeps its raw probability. Exclusive classes each hold the one temperature that they share.
+absent from it keeps its raw probability. Exclusive classes are scaled to sum to 1 afterwards. In an ensemble, they
+each hold the one temperature that they share instead.
 """
 
 from typing import Any
@@ -41,10 +42,10 @@ def calibrate(task: Task, calibration: Calibration, prob: np.ndarray, languages:
     prob = prob.astype(np.float64)
     for column, label in enumerate(task.labels):
         if label in calibration:
-            if task.label_type == "exclusive":
+            if "temperature" in calibration[label]:
                 return _sharpen(prob, 1 / calibration[label]["temperature"])
             prob[:, column] = scale(calibration[label], prob[:, column], languages)
-    return prob
+    return prob / prob.sum(axis=1, keepdims=True) if calibration and task.label_type == "exclusive" else prob
 
 
 def fit_scaling(prob: np.ndarray, targets: np.ndarray, languages: Languages) -> MultilevelFit:

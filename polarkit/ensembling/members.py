@@ -53,7 +53,9 @@ def load_member(ref: str) -> Member:
     if Path(ref).exists():
         path = Path(os.path.abspath(ref))
         name = path.parent.name if path.name == "probabilities" else path.name
-    return Member(name, task, read_probabilities(folder), source, ref, folder, terms)
+    # An ensemble calibrates its members itself, on all their rows at once, or averages their scores as they are.
+    splits = {split: rows.uncalibrated() for split, rows in read_probabilities(folder).items()}
+    return Member(name, task, splits, source, ref, folder, terms)
 
 
 def load_members(refs: Sequence[str]) -> list[Member]:

@@ -1,6 +1,6 @@
 """The record of a training run: run.json."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,8 @@ class Run:
     weights_hash: str
     versions: dict[str, str]
     folds: int = 1
+    # By label, what turns a score into a probability. Formats 1 and 2 have none, so there the two are the same.
+    calibration: dict[str, Any] = field(default_factory=dict)
 
     def model_folders(self, folder: Path) -> list[Path]:
         return [fold_folder(folder, fold) for fold in range(self.folds)]
@@ -43,7 +45,7 @@ class Run:
         record = read_record(folder / RUN_RECORD)
         record["task"] = Task.from_json(record["task_definition"])
         record["languages"] = sorted(set(map(normalise, record["languages"])))
-        return cls(**{name: record[name] for name in cls.__dataclass_fields__})
+        return cls(**{name: record[name] for name in cls.__dataclass_fields__ if name in record})
 
 
 def fold_folder(run_folder: Path, fold: int) -> Path:

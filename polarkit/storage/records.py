@@ -16,7 +16,7 @@ from polarkit.tasks import Task
 
 RUN_RECORD, ENSEMBLE_RECORD = RECORDS = ("run.json", "ensemble.json")
 # The format that is written. All earlier ones are read.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # The releases whose `weights_hash` also covers a LoRA adapter.
 HASHED_ADAPTERS = ("0.1.0", "0.2.0")
 # A folder can score text without these.
@@ -87,6 +87,19 @@ class Terms(Struct):
     license: str | None = None
 
 
+class Fit(Struct):
+    """A calibration or a stacker: logistic weights with each language's additions, or a temperature."""
+
+    weights: list[float] = []
+    by_language: dict[str, list[float]] | None = None
+    temperature: NotNegative = 0
+
+    def has_weights(self, *counts: int) -> bool:
+        widths = {len(row) for row in (self.by_language or {}).values()}
+        alike = self.by_language is not None and len(widths) <= 1
+        return alike and len(self.weights) in counts and max(widths, default=0) <= len(self.weights)
+
+
 class RunRecord(CommonRecord, kw_only=True):
     """run.json. `models.runs.Run` says what the fields mean."""
 
@@ -98,6 +111,7 @@ class RunRecord(CommonRecord, kw_only=True):
     weights_hash: str
     versions: dict[str, str]
     folds: Count
+    calibration: dict[str, Fit] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -107,6 +121,10 @@ class RunRecord(CommonRecord, kw_only=True):
         require(all(isinstance(column, str | None) for column in columns), "a column's name is not a string")
         listed = 1 + len({found[0] for name in self.files if (found := re.match(r"folds/\d+/", name))})
         require(self.folds == listed, f"it counts {self.folds} folds, but lists the files of {listed}")
+        require(self.calibration is not None or self.format_version < 3, "it has no calibration")
+        for label, fit in (self.calibration or {}).items():
+            sound = fit.has_weights(2) and not fit.temperature
+            require(label in self.labels and sound, "a calibration is incomplete, or for another label")
 
 
 class Pin(Struct):
@@ -122,19 +140,6 @@ class Pin(Struct):
     def __post_init__(self) -> None:
         located = self.revision if self.repo_id else self.path and self.hash
         require(located, "a member has neither a path and a hash nor a repo_id and a revision")
-
-
-class Fit(Struct):
-    """A calibration or a stacker: logistic weights with each language's additions, or a temperature."""
-
-    weights: list[float] = []
-    by_language: dict[str, list[float]] | None = None
-    temperature: NotNegative = 0
-
-    def has_weights(self, *counts: int) -> bool:
-        widths = {len(row) for row in (self.by_language or {}).values()}
-        alike = self.by_language is not None and len(widths) <= 1
-        return alike and len(self.weights) in counts and max(widths, default=0) <= len(self.weights)
 
 
 class Thresholds(Struct):

@@ -66,7 +66,7 @@ class Teacher:
         languages, (raw, unscored) = Languages.of(posts.langs), self._stored(posts)
         if unscored.any():
             model = self._require_model(new := posts.take(unscored))
-            scored = gather_rows(model.score(new.take(shard_indices(len(new)))).prob)
+            scored = gather_rows(model.score(new.take(shard_indices(len(new)))).score)
             raw[unscored] = in_label_order(scored, model.task.labels, self.task.labels)
         prob = raw if self.calibrated else self.fitted.combine(raw[None], languages)
         decisions = decide(self.task, self.fitted.thresholds if self.calibrated else {}, raw, languages)

@@ -1,6 +1,7 @@
 """Fitting one fold of a kind that needs no loop."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,12 @@ from polarkit.distributed import log_main
 from polarkit.errors import UserError
 from polarkit.models.kind import Estimator, EstimatorKind, Examples
 from polarkit.training.base_rates import fit_shift, rare_sides
-from polarkit.training.folds import FoldResult, FoldSpec, held_out_posts, scored_posts
+from polarkit.training.folds import CROSS_FITTED, FoldResult, FoldSpec, held_out_posts, scored_posts
 from polarkit.training.plan import TrainingPlan
 
-# With fewer held-out rows than this, folds of the training rows are held out instead.
-ENOUGH_ROWS = 2000
+# With fewer held-out rows than these, folds of the training rows are held out too: to find a shift, and to calibrate.
+ENOUGH_ROWS, ENOUGH_TO_CALIBRATE = 2000, 300
 INNER_FOLDS = 5
-# An estimator, rows that it was not fitted on, and which of those should be flagged.
-Trial = tuple[Estimator, Posts, np.ndarray]
 
 
 def fit_estimator(
@@ -42,36 +41,47 @@ def fit_estimator(
         targets, _, flags = plan.teacher.teach(posts, targets, config.teacher_weight)
     model = kind.fit(examples(posts, targets))
 
+    @functools.cache
+    def inner_folds() -> list[tuple[Estimator, np.ndarray]]:
+        return _cross_fitted(lambda *own: kind.fit_like(model, examples(*own)), posts, targets)
+
+    held_out = held_out_posts(plan.corpus, fold)
     shift, sides = fold.shift, rare_sides(task, flags)
     if shift is None and (plan.teacher or (tune_for_threshold and sides.any())):
-        held_out = held_out_posts(plan.corpus, fold)
         trials = [(model, held_out, task.mask_unreliable(held_out.gold, held_out.langs))]
         if plan.teacher or len(held_out) < ENOUGH_ROWS:
-            trials = _cross_fitted(lambda *own: kind.fit_like(model, examples(*own)), posts, targets, flags) or trials
+            trials = [(own, posts.take(rows), flags[rows]) for own, rows in inner_folds()] or trials
 
         def held_out_prob(shift: np.ndarray) -> np.ndarray:
             return np.concatenate([score(own.shifted(shift), rows) for own, rows, _ in trials])
 
         wanted = np.concatenate([own for _, _, own in trials])
         shift = fit_shift(task, held_out_prob, wanted, sides, taught=bool(plan.teacher)).tolist()
-    if shift:
-        model = model.shifted(np.array(shift))
+
+    def finished(estimator: Estimator) -> Estimator:
+        return estimator.shifted(np.array(shift)) if shift else estimator
+
+    prob = {name: score(finished(model), own) for name, own in scored_posts(plan.corpus, fold).items()}
+    if not config.folds and not fold.is_refit and len(held_out) < ENOUGH_TO_CALIBRATE:
+        prob[CROSS_FITTED] = np.full(targets.shape, np.nan, np.float32)
+        for own, rows in inner_folds():
+            prob[CROSS_FITTED][rows] = score(finished(own), posts.take(rows))
     if folder:
-        model.save(folder)
+        finished(model).save(folder)
     if folder and fold.number == 0:
         kind.save_shared(plan.backbone, folder)
-    return FoldResult({name: score(model, own) for name, own in scored_posts(plan.corpus, fold).items()}, {}, shift)
+    return FoldResult(prob, {}, shift)
 
 
 def _cross_fitted(
-    fit: Callable[[Posts, np.ndarray], Estimator], posts: Posts, targets: np.ndarray, flags: np.ndarray
-) -> list[Trial]:
-    """Estimators that each left a fold out: as many as give enough rows."""
-    trials: list[Trial] = []
+    fit: Callable[[Posts, np.ndarray], Estimator], posts: Posts, targets: np.ndarray
+) -> list[tuple[Estimator, np.ndarray]]:
+    """Estimators that each left a fold out, with that fold's rows: as many as give enough rows."""
+    trials: list[tuple[Estimator, np.ndarray]] = []
     # A few large groups can't be dealt into that many folds.
     with contextlib.suppress(UserError):
         folds = assign_folds(posts, INNER_FOLDS)
         for held in (folds == fold for fold in range(INNER_FOLDS)):
-            if sum(len(rows) for _, rows, _ in trials) < ENOUGH_ROWS:
-                trials.append((fit(posts.take(~held), targets[~held]), posts.take(held), flags[held]))
+            if sum(len(rows) for _, rows in trials) < ENOUGH_ROWS:
+                trials.append((fit(posts.take(~held), targets[~held]), np.flatnonzero(held)))
     return trials

@@ -9,6 +9,12 @@ from polarkit.data.corpus import Corpus
 from polarkit.data.posts import Posts, concatenate
 from polarkit.data.probabilities import Probabilities
 
+# A key of `FoldResult.prob`, for the fold's own training rows. Models that each left some out have scored them, and
+# the rest are NaN.
+CROSS_FITTED = "cross-fitted"
+# By language, what a network's loss weights and its shift add to each label's logit. UNKNOWN_LANGUAGE has the mean.
+Tilt = dict[str, list[float]]
+
 
 @dataclass(frozen=True)
 class FoldSpec:
@@ -36,6 +42,7 @@ class FoldResult:
     prob: dict[str, np.ndarray]
     history: dict
     shift: list[float] | None = None
+    tilt: Tilt | None = None
 
 
 def plan_folds(corpus: Corpus, folds: int | None, refit: bool) -> list[FoldSpec]:

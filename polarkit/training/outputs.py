@@ -13,6 +13,7 @@ from polarkit.reports.page import write_report
 from polarkit.storage.files import write_json
 from polarkit.storage.output_folder import ERRORS_PAGE
 from polarkit.storage.records import terms_of, weights_hash
+from polarkit.training.calibration import calibrated, fit_run_calibration
 from polarkit.training.folds import FoldResult, average_folds
 from polarkit.training.plan import TrainingPlan
 from polarkit.training.workspace import Workspace
@@ -26,6 +27,9 @@ def write_records(
     corpus, task, draft, config = plan.corpus, plan.task, workspace.draft, plan.config
     versions = {name: str(sys.modules[name].__version__) for name in LIBRARIES if name in sys.modules}
     plan.identifier.save(draft)
+    scores = average_folds(corpus, plan.folds, results)
+    calibration = fit_run_calibration(plan, scores, results)
+    splits = {name: calibrated(task, calibration, split) for name, split in scores.items()}
     run = Run(
         kind=plan.kind.name,
         task=task,
@@ -42,8 +46,8 @@ def write_records(
         weights_hash=weights_hash(draft),
         versions={"polarkit": polarkit.__version__, **versions},
         folds=config.folds or 1,
+        calibration=calibration,
     )
-    splits = average_folds(corpus, plan.folds, results)
     metrics = estimate_splits(task, splits)
     root_metrics = estimate_splits(task, average_folds(corpus, plan.folds[:1], results[:1])) if config.folds else None
     write_probabilities(draft / "probabilities", splits)

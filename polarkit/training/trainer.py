@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 
-from polarkit.data.posts import Posts
+from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, language_rows
 from polarkit.data.probabilities import Probabilities
 from polarkit.distributed import gather_rows, log_main, on_main, shard_indices
 from polarkit.errors import UserError
@@ -23,7 +23,7 @@ from polarkit.models.neural.seeding import CPU, seed_device
 from polarkit.training import embeddings, head, lora
 from polarkit.training.accelerator import precision_of
 from polarkit.training.base_rates import fit_shift, rare_sides, shifted
-from polarkit.training.folds import FoldSpec, held_out_posts, scored_posts
+from polarkit.training.folds import FoldSpec, Tilt, held_out_posts, scored_posts
 from polarkit.training.losses import Loss, positive_weights, row_loss_weights
 from polarkit.training.mlm import MlmMasking
 from polarkit.training.plan import TrainingPlan
@@ -53,6 +53,7 @@ class NetworkTrainer:
             targets, positive, _ = plan.teacher.teach(fold.train, targets, config.teacher_weight)
         else:
             positive = positive_weights(recipe.loss, targets, fold.train.langs)
+        self.positive_weights = positive
         loss_weights = row_loss_weights(task, targets, positive, recipe.parent_weight)
 
         tokens, dtype = self.tokens.of(fold.train), DTYPES[self.precision]
@@ -137,6 +138,15 @@ class NetworkTrainer:
         if not all(np.isfinite(own).all() for own in prob.values()):
             raise UserError("The trained model's probabilities are not finite. Lower --learning_rate, or pass --fp32.")
         return prob
+
+    def tilt(self) -> Tilt:
+        """Weighting a label's positives by w adds log(w) to the logit that minimises the loss."""
+        added = np.log(self.positive_weights) + np.array(self.shift or 0.0)
+        if self.plan.task.label_type == "exclusive":
+            # Only the gaps between classes matter.
+            added -= added.min(axis=1, keepdims=True)
+        by_language = {lang: added[rows].mean(axis=0) for lang, rows in language_rows(self.fold.train.langs).items()}
+        return {lang: own.tolist() for lang, own in {UNKNOWN_LANGUAGE: added.mean(axis=0), **by_language}.items()}
 
     def _base_rate_shift(self) -> list[float] | None:
         plan, held_out = self.plan, held_out_posts(self.plan.corpus, self.fold)

@@ -38,7 +38,7 @@ class Workspace(OutputFolder):
             return FoldResult(prob, **{name: json.loads(note) for name, note in saved.metadata().items()})
 
     def finish(self, fold: FoldSpec, result: FoldResult) -> None:
-        notes = {"history": json.dumps(result.history), "shift": json.dumps(result.shift)}
+        notes = {name: json.dumps(getattr(result, name)) for name in ("history", "shift", "tilt")}
         with atomic_file(self.checkpoint(fold).with_suffix(".result")) as draft:
             save_file({name: prob.copy("C") for name, prob in result.prob.items()}, draft, notes)
         self.checkpoint(fold).unlink(missing_ok=True)
