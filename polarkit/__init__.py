@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Literal
 if TYPE_CHECKING:
     from polarkit.predictor import Predictor
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
-# A wheel holds train.py, ensemble.py and predict.py inside the package. In a clone they lie beside it.
+# A wheel holds the commands, such as train.py and shares.py, inside the package. In a clone they lie outside it.
 if not Path(__file__).with_name("train.py").exists():
-    __path__.append(str(Path(__file__).parent.parent))
+    __path__ += [str(Path(__file__).parent.parent / folder) for folder in ("", "scripts")]
 
 
 def load(model: str | Path, *, precision: Literal["fp32", "bf16", "int8"] | None = None) -> "Predictor":

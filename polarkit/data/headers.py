@@ -5,9 +5,11 @@ import shlex
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from polarkit.data.tables import Table, canonical, listing
 from polarkit.errors import UserError
-from polarkit.settings.config import ReadOptions
+from polarkit.settings.config import FOR_TRAINING, ReadOptions
 
 _POSTS = ("text", "tweet", "comment", "message", "post", "sentence", "review", "utterance")
 TEXT_NAMES = (*_POSTS, *(f"{post}_text" for post in _POSTS[1:]), "content", "body", "full_text", "texto", "texte")
@@ -15,6 +17,8 @@ ID_NAMES = ("id", *(f"{post}_id" for post in _POSTS), "example_id", "row_id")
 LANGUAGE_NAMES = ("lang", "language", "lang_code", "language_code", "locale")
 # A header is looked for in this many rows.
 HEAD_ROWS = 30
+# The column by which sample.py marks the posts that it picked for training.
+DRAWN_FOR = "drawn_for"
 
 
 def expected_names(options: ReadOptions, others: Iterable[str]) -> frozenset[str]:
@@ -117,6 +121,12 @@ def find_roles(table: Table, options: ReadOptions, labels: Collection[str], need
         choose("language", options.language_column, LANGUAGE_NAMES),
         choose("group", options.group_column, ()),
     )
+
+
+def picked_rows(table: Table) -> np.ndarray | None:
+    """Which rows a model chose because it was unsure of them, if the table says."""
+    column = table.find(DRAWN_FOR)
+    return np.array([canonical(cell) == FOR_TRAINING for cell in table.cells(column)], bool) if column else None
 
 
 def _no_text_column(table: Table, rivals: Sequence[str]) -> UserError:

@@ -7,7 +7,7 @@ import json
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,18 +18,23 @@ import pyarrow.parquet as pq
 
 from polarkit.data.formats import is_stdin
 from polarkit.data.tables import FORMULA_START, as_text
+from polarkit.data.workbook import write_workbook
 from polarkit.errors import UserError
+from polarkit.settings.values import InMemory, Source
 from polarkit.storage.files import atomic_file
 
 EXTENSIONS = (".csv", ".tsv", ".jsonl", ".parquet")
+# A sheet is too small for a stream of predictions, so only a table that is written at once can be one.
+WORKBOOK = ".xlsx"
 
 
-def check_not_input(path: Path | None, inputs: Iterable[str | Path]) -> None:
+def check_not_input(path: Path | None, inputs: Iterable[Source | Path]) -> None:
     """Refuse an output that is an input, under any name, or a file in an input folder. None is standard output."""
     if path and path.is_dir():
         raise UserError(f"{path} is a folder. Give --output the name of a file.")
     output = _file_behind(sys.stdout) if path is None else path.stat() if path.exists() else None
-    for source in (Path(source).expanduser() for source in inputs) if output else ():
+    stored = (Path(source).expanduser() for source in inputs if not isinstance(source, InMemory))
+    for source in stored if output else ():
         if is_stdin(source):
             files = [_file_behind(sys.stdin)]
         else:
@@ -61,11 +66,7 @@ def _is_piped_in(path: Path) -> bool:
 @contextlib.contextmanager
 def table_writer(path: Path | None, inputs: Iterable[str | Path] = ()) -> Iterator[Callable[[pa.Table], None]]:
     """Yield a function that appends a table. The format follows the extension, and None is CSV on standard output."""
-    extension = path.suffix.lower() if path else ".csv"
-    if extension not in EXTENSIONS:
-        raise UserError(
-            f"{path} has no extension that polarkit writes. End --output in one of: {', '.join(EXTENSIONS)}."
-        )
+    extension = _extension(path, EXTENSIONS) if path else ".csv"
     with contextlib.ExitStack() as stack:
         check_not_input(path, inputs)
         sink = stack.enter_context(stack.enter_context(atomic_file(path)).open("wb")) if path else sys.stdout.buffer
@@ -88,6 +89,27 @@ def table_writer(path: Path | None, inputs: Iterable[str | Path] = ()) -> Iterat
             started = True
 
         yield write
+
+
+def check_whole_output(path: Path, inputs: Iterable[Source | Path]) -> None:
+    """Refuse, before any work is done, what `write_whole` should not write."""
+    _extension(path, (*EXTENSIONS, WORKBOOK))
+    check_not_input(path, inputs)
+
+
+def write_whole(path: Path, table: pa.Table, answers: Collection[str] = ()) -> None:
+    """`answers` names the columns that a person is to fill in with 0 or 1."""
+    if path.suffix.lower() == WORKBOOK:
+        write_workbook(path, table, answers)
+    else:
+        with table_writer(path) as write:
+            write(table)
+
+
+def _extension(path: Path, known: Collection[str]) -> str:
+    if path.suffix.lower() not in known:
+        raise UserError(f"{path} has no extension that polarkit writes. End --output in one of: {', '.join(known)}.")
+    return path.suffix.lower()
 
 
 def _conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:

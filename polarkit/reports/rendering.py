@@ -21,7 +21,7 @@ def render(template: str, **values: Any) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=template.endswith(".md"),
     )
-    environment.filters.update(figure=_figure, commas="{:,}".format, text=escape_markdown)
+    environment.filters.update(figure=_figure, commas="{:,}".format, text=escape_markdown, zip=zip)
     return environment.get_template(template).render(values)
 
 

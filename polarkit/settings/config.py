@@ -33,6 +33,7 @@ LOSSES = ("balanced", "bce", "focal", "weighted")
 PRECISIONS = ("bf16", "fp16", "fp32")
 TASK = OneOf(lambda: TASKS)
 AUTO = "auto"
+FOR_SHARES, FOR_TRAINING = "shares", "training"
 METHOD = OneOf(lambda: [AUTO, *(name for name, method in ENSEMBLE_METHODS.items() if method.can_be_asked_for)])
 
 
@@ -223,3 +224,46 @@ class ErrorPageOptions(ReadOptions):
 @dataclass(frozen=True, kw_only=True)
 class EnsembleConfig(CombiningOptions, OutputOptions, ErrorPageOptions):
     """All the settings of ensemble.py."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudyOptions:
+    """The scored posts that a study is about, and how they are divided."""
+
+    title: ClassVar[str] = "the posts"
+
+    scored: Source | None = setting(source("scored"), "a table that predict.py wrote", metavar="SCORED")
+    by: tuple[str, ...] = setting(
+        values.names_or_none,
+        "columns to group by; a date takes :day, :week, :month or :year",
+        default=(),
+        metavar="source,date:month",
+    )
+    labels: tuple[str, ...] | None = setting(names, "default: all of the model's", metavar="A,B")
+    output: Path | None = setting(values.path, ".csv, .xlsx, .tsv, .jsonl or .parquet")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleConfig(StudyOptions, ReadOptions):
+    """All the settings of sample.py."""
+
+    title: ClassVar[str] = "the sample"
+
+    rows: int = setting(COUNT, "how many posts (default: 300)", default=300)
+    for_: str = setting(
+        one_of(FOR_SHARES, FOR_TRAINING),
+        "shares (the default) draws at random; training picks uncertain and varied posts",
+        default=FOR_SHARES,
+    )
+    seed: int = setting(number(int, 0), "another seed draws another round", default=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharesConfig(StudyOptions, ReadOptions):
+    """All the settings of shares.py."""
+
+    title: ClassVar[str] = "the answers"
+
+    labelled: tuple[Source, ...] = setting(
+        values.sources, "the filled-in sample; name one for each round", default=(), metavar="SAMPLE"
+    )

@@ -62,6 +62,8 @@ def from_keywords(config_class: type[Config], keywords: Mapping[str, Any]) -> Co
     values: dict[str, Any] = {}
     set_by: dict[str, str] = {}
     for keyword, given in keywords.items():
+        # A flag that is a word of Python's, such as --for, has a field with an underscore after it.
+        keyword = f"{keyword}_" if f"{keyword}_" in settings else keyword
         if keyword not in settings and keyword not in switches:
             near = difflib.get_close_matches(keyword, [*settings, *switches], 1)
             advice = f"Did you mean `{near[0]}`?" if near else "The keywords are the names of the command's flags."

@@ -24,7 +24,12 @@ def argument_type(parse: Callable[[Any], Any]) -> Callable[[str], Any]:
     return converted
 
 
-def add_flags(parser: argparse.ArgumentParser, config_class: type, positional: Collection[str] = ()) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser,
+    config_class: type,
+    positional: Collection[str] = (),
+    required: Collection[str] = (),
+) -> None:
     """A group of flags for each class that the configuration inherits settings from."""
     remaining = settings_of(config_class)
     for group_class in config_class.__mro__:
@@ -32,7 +37,7 @@ def add_flags(parser: argparse.ArgumentParser, config_class: type, positional: C
             group = parser.add_argument_group(vars(group_class)["title"])
             for name in vars(group_class)["__annotations__"]:
                 if name in remaining:
-                    _add_flag(group, name, remaining.pop(name), name in positional)
+                    _add_flag(group, name, remaining.pop(name), name in positional, name in required)
 
 
 def given_settings(args: argparse.Namespace, config_class: type) -> dict[str, Any]:
@@ -44,14 +49,19 @@ def config_from(args: argparse.Namespace, config_class: type[Config]) -> Config:
     return from_keywords(config_class, given_settings(args, config_class))
 
 
-def _add_flag(group: Any, name: str, setting: Setting, positional: bool) -> None:
+def _add_flag(group: Any, name: str, setting: Setting, positional: bool, required: bool) -> None:
     shown = {"default": setting.default, "help": setting.help}
     if setting.parse is values.boolean or setting.switches:
         for flag, value in (setting.switches or {name: True}).items():
             group.add_argument(f"--{flag}", dest=name, action="store_const", const=value, **shown)
-    elif isinstance(setting.parse, values.OneOf):
-        group.add_argument(f"--{name}", choices=setting.parse.choices(), **shown)
+        return
+    flag = name if positional else f"--{name.removesuffix('_')}"
+    shown |= {} if positional else {"dest": name, "required": required}
+    if isinstance(setting.parse, values.OneOf):
+        group.add_argument(flag, choices=setting.parse.choices(), **shown)
+    elif setting.parse is values.sources:
+        group.add_argument(flag, nargs="+", action="extend", metavar=setting.metavar, **shown | {"default": None})
     elif setting.parse is values.references:
-        group.add_argument(name if positional else f"--{name}", nargs="+", metavar=setting.metavar, **shown)
+        group.add_argument(flag, nargs="+", metavar=setting.metavar, **shown)
     else:
-        group.add_argument(f"--{name}", type=argument_type(setting.parse), metavar=setting.metavar, **shown)
+        group.add_argument(flag, type=argument_type(setting.parse), metavar=setting.metavar, **shown)

@@ -114,6 +114,10 @@ def names(value: Any) -> tuple[str, ...]:
     return listed
 
 
+def names_or_none(value: Any) -> tuple[str, ...]:
+    return () if isinstance(value, list | tuple) and not value else names(value)
+
+
 def weights(value: Any) -> tuple[float, ...]:
     try:
         listed = tuple(map(number(float, 0), value.split(",") if isinstance(value, str) else _items(value)))
@@ -129,6 +133,11 @@ def source(keyword: str) -> Callable[[Any], Source]:
         return text(value) if isinstance(value, str | os.PathLike) else InMemory(value, keyword)
 
     return parse
+
+
+def sources(value: Any) -> tuple[Source, ...]:
+    """The filled-in samples: one path or table, or a list of them."""
+    return tuple(map(source("labelled"), value if isinstance(value, list | tuple) else [value]))
 
 
 def _items(value: Any) -> Iterable[Any]:

@@ -1,0 +1,1 @@
+"""From a scored table to shares: drawing posts to label, joining their answers, and estimating."""

@@ -1,0 +1,178 @@
+"""Filled-in samples: each row's answers, the post that it stands for, and its weight."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from polarkit.data.annotators import has_label
+from polarkit.data.headers import find_roles, picked_rows
+from polarkit.data.ids import digests
+from polarkit.data.labels import ROUNDING, read_columns, read_named, refuse
+from polarkit.data.numbers import numbers_in
+from polarkit.data.sources import Reader, read_tables
+from polarkit.data.tables import Table, canonical, listing
+from polarkit.errors import UserError
+from polarkit.settings.config import ReadOptions
+from polarkit.settings.values import Source
+from polarkit.study.matching import find_posts
+from polarkit.study.scored import ScoredTable, plain_strings
+from polarkit.study.sheet import CHANCE
+from polarkit.tasks import custom_task
+
+log = logging.getLogger(__name__)
+
+# Blanks that follow another label's answers by this many standard errors were not left by chance.
+SUSPECT_BLANKS = 4.0
+
+
+@dataclass(frozen=True)
+class Answers:
+    """The posts that were drawn, each once, over all rounds."""
+
+    # Their places in the scored table.
+    rows: np.ndarray
+    # Shaped (rows, labels), from 0 to 1, and NaN where nobody answered.
+    values: np.ndarray
+    # How many posts each stands for, up to a common factor.
+    weights: np.ndarray
+    rounds: int
+    # Whether any round states its chances, and so is not a plain random sample.
+    has_chances: bool
+
+
+def no_answers(scored: ScoredTable) -> Answers:
+    return Answers(np.empty(0, int), np.empty((0, len(scored.labels))), np.empty(0), 0, False)
+
+
+def read_answers(sources: Sequence[Source], scored: ScoredTable, options: ReadOptions) -> Answers:
+    files: dict[tuple[int, str], list[Table]] = {}
+    for number, source in enumerate(sources):
+        tables = list(read_tables(source, options, scored.labels, [CHANCE]))
+        if not tables:
+            raise UserError(f"{source} has no rows. Give --labelled the sample that was filled in.")
+        for table in tables:
+            files.setdefault((number, table.file), []).append(table)
+    tables = [table for pieces in files.values() for table in pieces]
+    chances = [np.concatenate([_chances(table) for table in pieces]) for pieces in files.values()]
+    values = np.concatenate([_file_values(pieces, scored, options) for pieces in files.values()])
+    ids, texts = map(pa.concat_arrays, zip(*(_ids_and_texts(table, options) for table in tables), strict=True))
+    rows = find_posts(scored, tables, ids, texts)
+
+    hashes = np.split(digests(scored.posts(rows)["id"].to_pylist()), np.cumsum(list(map(len, chances)))[:-1])
+    rounds = [own for file in zip(chances, hashes, strict=True) for own in _rounds(*file, len(scored))]
+    # Each round is a sample of all posts, and counts by its number of rows.
+    weights = np.concatenate([(1 / chance) / np.mean(1 / chance) for chance in rounds])
+    distinct, post = np.unique(rows, return_inverse=True)
+    has_chances = any(table.find(CHANCE) for table in tables)
+    return Answers(distinct, _merged(values, post), np.bincount(post, weights), len(rounds), has_chances)
+
+
+def _ids_and_texts(table: Table, options: ReadOptions) -> tuple[pa.Array, pa.Array]:
+    roles = find_roles(table, options, (), False, Reader(None, options).say)
+    if not (roles.id or roles.text):
+        table.require("id", "Answers are joined to the scored posts by id. Add it, or name it with --id_column.")
+    return plain_strings(table, roles.id), plain_strings(table, roles.text)
+
+
+def _chances(table: Table) -> np.ndarray:
+    """Without the column, all rows had the same chance."""
+    if (picked := picked_rows(table)) is not None and picked.any():
+        raise UserError(
+            f"{table.place(int(picked.argmax()))} was picked --for training, because the model was unsure of it. "
+            "Such posts are no random sample, so they would give wrong shares. Draw a sample --for shares."
+        )
+    if not (column := table.find(CHANCE)):
+        return np.ones(len(table))
+    chance = numbers_in(table, column)
+    if len(wrong := np.flatnonzero(~((chance > 0) & (chance <= 1)))):
+        raise UserError(
+            f"{table.place(wrong[0], column)}: {table.cells(column)[wrong[0]][:40]!r} is not a chance above 0 and up "
+            "to 1. Restore it from the sample as it was drawn. Rows that were not drawn at random must be left out, "
+            "and a plain random sample needs a file of its own, without this column."
+        )
+    return chance
+
+
+def _rounds(chance: np.ndarray, hashes: np.ndarray, posts: int) -> list[np.ndarray]:
+    """The chances of each round in a file. A sample comes in the order of its hashes, so a fall begins another."""
+    rounds = np.split(chance, np.flatnonzero(hashes[1:] < hashes[:-1]) + 1)
+    # A whole round stands for all the posts. If these parts do not, the file has been sorted, and stays in one piece.
+    return rounds if all(0.6 < (1 / own).sum() / posts < 1.4 for own in rounds) else [chance]
+
+
+def _file_values(tables: Sequence[Table], scored: ScoredTable, options: ReadOptions) -> np.ndarray:
+    file, labels = tables[0].file, scored.labels
+    present = np.array([has_label(tables[-1], label) for label in labels])
+    if not present.any():
+        return _from_class_column(tables, scored, options)
+    if tables[0].find(f"prob_{labels[0]}"):
+        log.warning("note: %s has the model's columns too. Its labels must be a person's, not the model's.", file)
+    if scored.is_exclusive:
+        options = replace(options, blank_is_zero=False)
+    parts = [read_columns(table, labels, refuse, options) for table in tables]
+    values = np.concatenate([own.gold if own.soft is None else own.soft for own in parts]).astype(np.float64)
+    values[:, ~present] = np.nan
+    if scored.is_exclusive and present.all():
+        return _one_class_each(values, tables, labels)
+    _refuse_blanks_that_mean_no(values, file, labels)
+    return values
+
+
+def _from_class_column(tables: Sequence[Table], scored: ScoredTable, options: ReadOptions) -> np.ndarray:
+    """A labeller may name each post's class in one column, as in a file for training."""
+    first, classes = tables[0], set(map(canonical, scored.labels))
+    for column in first.header if scored.is_exclusive else ():
+        if (
+            canonical(column) != "id"
+            and (named := set(map(canonical, first.cells(column))) - {""}) <= classes
+            and named
+        ):
+            task = custom_task(scored.labels, exclusive=True, column=column)
+            return np.concatenate([read_named(table, task, refuse, options).gold for table in tables])
+    raise UserError(
+        f"{first.file} has no column for any of the model's labels: {listing(scored.labels)}. "
+        f"Its columns are: {listing(first.header)}. Name each column of answers for its label."
+    )
+
+
+def _one_class_each(values: np.ndarray, tables: Sequence[Table], labels: Sequence[str]) -> np.ndarray:
+    """A 1 in one class's column is a whole answer."""
+    answered, totals = ~np.isnan(values).all(axis=1), np.nansum(values, axis=1)
+    if len(wrong := np.flatnonzero(answered & (np.abs(totals - 1) > ROUNDING))):
+        place = [(table, row) for table in tables for row in range(len(table))][wrong[0]]
+        raise UserError(f"{Table.place(*place)}: put a 1 in exactly one of {listing(labels)}, or leave all blank.")
+    return np.where(answered[:, None], np.nan_to_num(values), np.nan)
+
+
+def _refuse_blanks_that_mean_no(values: np.ndarray, file: str, labels: Sequence[str]) -> None:
+    """A blank is a skipped answer. Skipping only the noes would overstate a share, often many times over."""
+    remedy = "If a blank means no, pass --blank_is_zero. Otherwise fill in the blanks."
+    blank = np.isnan(values)
+    for column in np.flatnonzero(blank.any(axis=0) & ~blank.all(axis=0)).tolist():
+        name = labels[column]
+        if np.nanmin(values[:, column]) == 1:
+            raise UserError(f"{file}, column {name!r} has only yeses and blanks. {remedy}")
+        for other, answers, known in zip(labels, values.T, ~blank.T, strict=True):
+            if _go_together(blank[known, column], answers[known]):
+                raise UserError(f"{file}: whether {name!r} is blank depends on the answer for {other!r}. {remedy}")
+
+
+def _go_together(blank: np.ndarray, answers: np.ndarray) -> bool:
+    if blank.all() or not blank.any() or not np.ptp(answers):
+        return False
+    # With only a few blanks or yeses, a coincidence would look like many standard errors.
+    overlap = abs((blank - blank.mean()) @ answers)
+    return overlap > SUSPECT_BLANKS * max(blank.std() * answers.std() * len(answers) ** 0.5, 1)
+
+
+def _merged(values: np.ndarray, post: np.ndarray) -> np.ndarray:
+    """A post that was drawn twice needs only one answer. Of several, it gets the mean."""
+    counts = np.stack([np.bincount(post, known) for known in ~np.isnan(values.T)], axis=1)
+    totals = np.stack([np.bincount(post, column) for column in np.nan_to_num(values.T)], axis=1)
+    merged = totals / np.where(counts, counts, np.nan)
+    if disputed := len(np.unique(post[(np.abs(values - merged[post]) > 1e-6).any(axis=1)])):
+        log.warning("note: %s posts were labelled more than once, differently. Each counts with its mean.", disputed)
+    return merged
