@@ -162,8 +162,9 @@ def _read_splits(path: Location, task: Task | None, options: DataOptions) -> tup
 
     layers: dict[str, list[Posts]] = {"train": [], "validation": [], "test": []}
     said: set[str] = set()
+    split_column = "split" if len(tables) == 1 else None
     for (split, number), found in tables.items():
-        posts = Reader(read_as, reading, checked=task, said=said).whole(found)
+        posts = Reader(read_as, reading, checked=task, said=said, ids_within=split_column).whole(found)
         _require_labels(found, [own for own in task.subtasks if number in (0, own.number)], split == "train")
         layers[split] += [concatenate(posts)] if posts else []
     nothing = layers["train"][0].take(slice(0))

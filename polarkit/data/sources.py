@@ -18,6 +18,7 @@ from polarkit.data.layouts import (
     Location,
     files_to_score,
     locate,
+    split_named_in,
     subtask_folders,
 )
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, concatenate
@@ -56,10 +57,14 @@ class Reader:
         unique_ids: bool = True,
         checked: Task | None = None,
         said: set[str] | None = None,
+        ids_within: str | None = None,
     ) -> None:
-        """A cell that is no label is refused in the columns of `checked`. In others it is unknown, with a note."""
+        """A cell that is no label is refused in the columns of `checked`. In others it is unknown, with a note.
+
+        Rows that the column `ids_within` puts in different splits may share an id, as those of different files may.
+        """
         self.task, self.options, self.checked = task, options, checked
-        self.need_text, self.unique_ids = need_text, unique_ids
+        self.need_text, self.unique_ids, self.ids_within = need_text, unique_ids, ids_within
         self.said = set() if said is None else said
         self.files: set[str] = set()
         self.seen_texts, self.seen_ids = Occurrences(), Occurrences()
@@ -131,7 +136,11 @@ class Reader:
                 raise UserError(f"{table.place(blank[0], column)}: the id is blank. Fill it in.")
             for row, made in zip(blank, hash_ids([texts[row] for row in blank], self.seen_texts), strict=True):
                 ids[row] = made
-        if column and len(repeats := np.flatnonzero(self.seen_ids.earlier(digests(ids)))):
+        keys = ids
+        if self.ids_within and (within := table.find(self.ids_within)):
+            splits = {cell: split_named_in(cell) for cell in set(table.cells(within))}
+            keys = [f"{splits[cell]} {own}" for cell, own in zip(table.cells(within), ids, strict=True)]
+        if column and len(repeats := np.flatnonzero(self.seen_ids.earlier(digests(keys)))):
             fault = f"{table.place(repeats[0], column)}: duplicate id {ids[repeats[0]][:60]!r}."
             if self.unique_ids:
                 raise UserError(f"{fault} {self._advice_on_duplicates(table)}")
