@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from polarkit.data.corrections import unescaped
 from polarkit.data.formats import whole_text
 from polarkit.data.headers import ID_NAMES, has_text_name
 from polarkit.data.nested import structure
@@ -23,6 +24,7 @@ Say = Callable[[str], None]
 
 
 def reshaped(table: Table, labels: Sequence[str], options: ReadOptions, say: Say) -> Table:
+    table = unescaped(table)
     header = set(table.header)
     if "data" in header and "text" not in header and (annotations := header & {"annotations", "completions"}):
         table = _label_studio_tasks(table, min(annotations))

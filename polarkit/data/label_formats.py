@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from polarkit.data.annotators import column_votes, numbered_columns
+from polarkit.data.corrections import with_stated_format
 from polarkit.data.label_cells import (
     NO_CLASS,
     Answer,
@@ -44,6 +45,7 @@ Counted = list[tuple[Answer, int]]
 def infer_task(names: Sequence[str], tables: Sequence[Table], options: ReadOptions) -> tuple[Task, ReadOptions]:
     """The task that --labels describes, and the options with what was found out about the cells."""
     _check_count(len(names), "--labels names")
+    options = with_stated_format(options, tables[0], names)
     if len(names) > 1:
         task = custom_task(tuple(names), exclusive=_exclude_each_other(names, tables, options))
     else:
@@ -212,7 +214,7 @@ class LabelColumn:
     def _task_of_objects(self, answers: Counted) -> Task:
         objects = [answer for answer, _ in answers if isinstance(answer, dict)]
         keys = {key for own in objects for key in own}
-        if self.given != "lists" and {number(key) for key in keys} <= {0, 1}:
+        if self.given not in ("classes", "lists") and {number(key) for key in keys} <= {0, 1}:
             return custom_task((self.name,))
         if self.given:
             return self._named_task(self.given != "lists")
