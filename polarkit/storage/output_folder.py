@@ -1,6 +1,7 @@
 """The life of an --output_dir, for every command: checked, locked, drafted, sealed, and moved into place.
 
-It appears whole or not at all, and polarkit deletes or replaces no file in it that it did not write.
+It appears whole or not at all, and polarkit deletes or replaces no file in it that it did not write, nor a table of
+labels that a user has corrected.
 """
 
 import contextlib
@@ -16,12 +17,12 @@ from safetensors import SafetensorError
 from polarkit.distributed import is_main, on_main
 from polarkit.errors import UserError
 from polarkit.settings.recorded import require_same
-from polarkit.storage.files import read_json, write_json
+from polarkit.storage.files import content_hash, read_json, write_json
 from polarkit.storage.records import ENSEMBLE_RECORD, RECORDS, RUN_RECORD, listed_files
 
 WORK_FOLDER = "unfinished"
-# It holds text, so a record never lists it, and a push uploads only what is listed.
-ERRORS_PAGE = "errors.html"
+# These hold text, so a record never lists them, and a push uploads only what is listed.
+ERRORS_PAGE, ERRORS_TABLE = UNLISTED = ("errors.html", "label_errors.csv")
 # A run whose launcher was killed needs a moment to notice, save and leave.
 LOCK_SECONDS = 20
 # Settings that a command always saves. They tell its work from the other's, and from a user's folder of that name.
@@ -94,13 +95,19 @@ class OutputFolder:
     def seal(self, record: dict[str, Any]) -> None:
         """Declare the draft complete. Its record lists the files, so that only those are pushed or replaced."""
         files = {file.relative_to(self.draft).as_posix() for file in self.draft.rglob("*") if file.is_file()}
-        write_json(self.draft / self.record.name, {**record, "files": sorted(files - {ERRORS_PAGE})})
+        if ERRORS_TABLE in files:
+            # The record is pushed and pinned, so it is the page that remembers the table as it was written.
+            with (self.draft / ERRORS_PAGE).open("ab") as page:
+                page.write(_table_stamp(self.draft))
+        write_json(self.draft / self.record.name, {**record, "files": sorted(files.difference(UNLISTED))})
 
     def publish(self) -> None:
         """Move a sealed draft into place. A process killed at any point here can call it again."""
         # Once the models have left the draft, a result that outlived them would pass for a finished model.
         shutil.rmtree(self.progress, ignore_errors=True)
         waiting = [name for name in self._drafted_files() if (self.draft / name).exists()]
+        if ERRORS_TABLE in waiting:
+            self._refuse_users_table(f"run the same command again. The new {self.record.stem} waits in {self.work}.")
         replaced = self._replaced_files()
         self._check_room(waiting, replaced)
         for name in replaced:
@@ -147,13 +154,14 @@ class OutputFolder:
         except UserError:
             if not overwrite:
                 raise
+        self._refuse_users_table("give its new path if it is the --data. Or choose another --output_dir.")
         self._abandon()
         write_json(self._settings, settings)
 
     def _abandon(self) -> None:
         if self.sealed and not self.record.exists():
             # These left the draft before an interruption, and no record would list them again.
-            for name in self._drafted_files():
+            for name in self._removable_files(self.draft / self.record.name):
                 if not (self.draft / name).exists():
                     self._remove(name)
         for folder in (self.progress, self.draft):
@@ -174,11 +182,29 @@ class OutputFolder:
 
     def _drafted_files(self) -> list[str]:
         """The record comes last, because it says that the others are there."""
-        return [*listed_files(self.draft / self.record.name), ERRORS_PAGE, self.record.name]
+        return [*listed_files(self.draft / self.record.name), *UNLISTED, self.record.name]
+
+    def _removable_files(self, record: Path) -> list[str]:
+        """The table goes before the page that vouches for it, just as it arrives after it."""
+        table = [ERRORS_TABLE] if self._has_own_table() else []
+        return [*listed_files(record), *table, ERRORS_PAGE, self.record.name]
+
+    def _has_own_table(self) -> bool:
+        """Whether the folder's table is, byte for byte, the one that polarkit wrote."""
+        page, table = (self.path / name for name in UNLISTED)
+        return page.is_file() and table.is_file() and _table_stamp(self.path) in page.read_bytes()
+
+    def _refuse_users_table(self, then: str) -> None:
+        table = self.path / ERRORS_TABLE
+        if os.path.lexists(table) and not self._has_own_table():
+            raise UserError(
+                f"{table} may hold your corrections, since it is not as polarkit wrote it, and so it is not replaced. "
+                f"Move or rename it, and {then}"
+            )
 
     def _replaced_files(self) -> list[str]:
         try:
-            return [*listed_files(self.record), ERRORS_PAGE, self.record.name] if self.record.exists() else []
+            return self._removable_files(self.record) if self.record.exists() else []
         except UserError as fault:
             raise UserError(
                 f"There is no telling which files in {self.path} may be replaced, so delete it yourself or choose "
@@ -212,3 +238,7 @@ class OutputFolder:
         with contextlib.suppress(OSError):
             for folder in reversed(steps[:last]):
                 folder.rmdir()
+
+
+def _table_stamp(folder: Path) -> bytes:
+    return f"\n<!-- {ERRORS_TABLE} {content_hash(folder, [folder / ERRORS_TABLE])} -->\n".encode()
