@@ -13,11 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from polarkit.commands import command
-from polarkit.data.layouts import locate, split_files, subtask_folders
-from polarkit.data.posts import Posts, concatenate
 from polarkit.data.probabilities import Probabilities, joined, write_probabilities
-from polarkit.data.sources import Reader, label_names
-from polarkit.data.table_stream import file_tables
 from polarkit.ensembling.alignment import align
 from polarkit.ensembling.ensembles import Ensemble
 from polarkit.ensembling.fitted import Candidate
@@ -29,20 +25,19 @@ from polarkit.ensembling.selection import EnsembleResult, fit_ensemble, offered_
 from polarkit.ensembling.thresholds import OperatingPoint
 from polarkit.errors import UserError, os_errors_as_user_errors
 from polarkit.evaluation.intervals import estimate_splits
-from polarkit.evaluation.metrics import score_split
 from polarkit.reports.cards import write_ensemble_card
-from polarkit.reports.mistakes import write_mistakes
+from polarkit.reports.member_posts import group_column_of, member_posts
+from polarkit.reports.mistakes import write_errors
 from polarkit.reports.page import write_report
 from polarkit.reports.terminal import comparison_table
 from polarkit.settings.config import AUTO, CombiningOptions, EnsembleConfig, OutputOptions, ReadOptions
 from polarkit.settings.fields import from_keywords, settings_of, takes_keywords_of
 from polarkit.settings.flags import add_flags, given_settings, new_parser
 from polarkit.settings.recorded import left_at_default, recorded, require_same
-from polarkit.settings.values import Source
 from polarkit.storage.files import write_json
-from polarkit.storage.output_folder import ERRORS_PAGE, OutputFolder
+from polarkit.storage.output_folder import OutputFolder
 from polarkit.storage.records import ENSEMBLE_RECORD, read_record
-from polarkit.tasks import TASKS, Task
+from polarkit.tasks import TASKS
 from polarkit.upload import check_push, push
 
 
@@ -100,30 +95,12 @@ def fit(config: EnsembleConfig) -> tuple[list[Member], EnsembleResult]:
     return members, replace(result, notes=[*left_out, *result.notes, *unused, *caveats(options, result.splits)])
 
 
-def rows_with_text(
-    data: Source, options: ReadOptions, task: Task, splits: dict[str, Probabilities]
-) -> tuple[Probabilities, Posts]:
-    """The rows for the page of errors, which are test rows if those have gold, and the posts that they came from."""
-    name = "test" if "test" in splits and score_split(task, splits["test"]) else "validation"
-    path = locate(data, options)
-    path = next(iter(subtask_folders(path).values()), path)
-    files = split_files(path, options.dataset_config_name)
-    wanted = set(splits[name].ids)
-    # A split may have been cut from the training file, and an id may occur in more than one split.
-    for split in sorted(files, key=lambda split: split != name):
-        read = Reader(None, options).whole(file_tables(files[split], path, options, label_names(task)))
-        if read and wanted.issubset((posts := concatenate(read)).ids):
-            return splits[name], posts
-    raise UserError(
-        f"{data} does not hold all the members' {name} ids, which look like {splits[name].ids[0]!r}. "
-        "Pass the --data and column flags that the members were trained with."
-    )
-
-
 def write_draft(config: EnsembleConfig, out: OutputFolder, members: list[Member], result: EnsembleResult) -> None:
     task = result.fitted.task
     if config.data:
-        write_mistakes(out.draft / ERRORS_PAGE, task, *rows_with_text(config.data, config, task, result.splits))
+        reading = replace(config, group_column=group_column_of(members))
+        posts = member_posts(config.data, reading, task, result.splits)
+        write_errors(out.draft, task, posts, result.splits, reading.group_column)
     pins = [{"name": member.name, "labels": member.labels, **pin(member, out.path)} for member in members]
     credits = dict.fromkeys(member.terms.credit for member in members if member.terms.credit)
     licences = dict.fromkeys(member.terms.license for member in members if member.terms.license)

@@ -1,15 +1,22 @@
 """errors.html: the most confident errors, with their text. It is for this machine only, and is never pushed."""
 
+import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from polarkit.data.posts import Posts, language_rows
-from polarkit.data.probabilities import Probabilities
-from polarkit.errors import UserError
-from polarkit.evaluation.metrics import decisions_of
+from polarkit.data.probabilities import SPLITS, Probabilities
+from polarkit.data.sources import label_names
+from polarkit.data.tables import canonical
+from polarkit.evaluation.doubt import most_doubtful_first
+from polarkit.reports.label_columns import VOTES_SUFFIX
+from polarkit.reports.label_errors import write_label_errors
+from polarkit.reports.ranking import Ranking, rank_rows
 from polarkit.reports.rendering import write_page
+from polarkit.storage.output_folder import ERRORS_PAGE, ERRORS_TABLE
 from polarkit.tasks import Task
 
 SHOWN_OVERALL = 20
@@ -23,12 +30,15 @@ class Mistake:
 
     id: str
     lang: str
+    split: str
     text: str
     before: str
     after: str
     # (label, probability) for each label that was predicted wrongly, and for each that was missed.
     false_alarms: list[tuple[str, float]]
     misses: list[tuple[str, float]]
+    # The label that gave the row its rank, if that was decided rightly. A rare one can be, at a low probability.
+    doubted: list[tuple[str, float]]
     gold: list[str]
 
 
@@ -41,45 +51,62 @@ class Group:
     worst: list[Mistake]
 
 
-def write_mistakes(path: Path, task: Task, split: Probabilities, posts: Posts) -> None:
-    """`posts` gives the texts, and is joined to `split` by id."""
-    place = {id_: row for row, id_ in enumerate(posts.ids)}
-    if absent := [id_ for id_ in split.ids if id_ not in place]:
-        raise UserError(f"The data has no text for id {absent[0]!r}. Pass the data that these rows were scored on.")
-    decisions = decisions_of(task, split)
-    false_alarms, misses = decisions & (split.gold < 0.5), ~decisions & (split.gold >= 0.5)
-    # The probability that was given to the wrong answer, and -1 where there is no error.
-    confidence = np.where(false_alarms | misses, np.abs(split.gold - split.prob), -1)
-    by_row = confidence.max(axis=1)
+def write_errors(
+    folder: Path, task: Task, posts: Mapping[str, Posts], scored: Mapping[str, Probabilities], group_column: str | None
+) -> None:
+    """The page and the table that it points to, from one ranking. `posts` and `scored` are by split."""
+    ranking = rank_rows(task, posts, scored)
+    # Threads that were found from references are groups too, though no column named them.
+    named = group_column if group_column and canonical(group_column) != "none" else "thread"
+    group_column = None if ranking.posts.groups is None else named
+    write_label_errors(folder / ERRORS_TABLE, ranking, group_column)
+    write_mistakes(folder / ERRORS_PAGE, ranking, group_column)
+
+
+def write_mistakes(path: Path, ranking: Ranking, group_column: str | None = None) -> None:
+    task, posts, disputed = ranking.task, ranking.posts, ranking.disputed
+    false_alarms, misses = disputed & (posts.gold == 0), disputed & (posts.gold == 1)
+    is_wrong = (false_alarms | misses).any(axis=1)
     pieces = [posts.column(name) for name in ("texts", "before", "after")]
 
     def mistake(row: int) -> Mistake:
         def labels(mask: np.ndarray) -> list[tuple[str, float]]:
-            return [(split.labels[column], float(split.prob[row, column])) for column in np.flatnonzero(mask)]
+            return [(task.labels[column], float(ranking.prob[row, column])) for column in np.flatnonzero(mask)]
 
-        text, before, after = (_shortened(piece[place[split.ids[row]]]) for piece in pieces)
-        gold = [label for label, _ in labels(split.gold[row] >= 0.5)]
-        wrong = labels(false_alarms[row]), labels(misses[row])
-        return Mistake(split.ids[row], split.langs[row], text, before, after, *wrong, gold)
+        text, before, after = (_shortened(piece[row]) for piece in pieces)
+        gold = [label for label, _ in labels(posts.gold[row] == 1)]
+        doubted = (ranking.label_doubt[row] == ranking.doubt[row]) & ~disputed[row]
+        shown = labels(false_alarms[row]), labels(misses[row]), labels(doubted)
+        return Mistake(posts.ids[row], posts.langs[row], ranking.splits[row], text, before, after, *shown, gold)
 
-    def group(name: str, rows: np.ndarray, rank: np.ndarray, limit: int = SHOWN_IN_GROUP) -> Group:
-        rows = rows[rank[rows] >= 0]
-        return Group(name, len(rows), [mistake(row) for row in rows[np.argsort(-rank[rows], kind="stable")[:limit]]])
+    def group(name: str, rows: np.ndarray, doubt: np.ndarray, limit: int = SHOWN_IN_GROUP) -> Group:
+        rows = rows[is_wrong[rows]]
+        return Group(name, len(rows), [mistake(row) for row in rows[most_doubtful_first(doubt[rows])[:limit]]])
 
     by_label = [
-        group(f"{label}: {kind}", np.flatnonzero(wrong[:, column]), confidence[:, column])
-        for column, label in enumerate(split.labels)
+        group(f"{label}: {kind}", np.flatnonzero(wrong[:, column]), ranking.label_doubt[:, column])
+        for column, label in enumerate(task.labels)
         for kind, wrong in (("wrongly predicted", false_alarms), ("missed", misses))
     ]
+    is_ranked = ~np.isnan(ranking.doubt)
+    flags = ["--task", task.name] if task.shared_task else ["--labels", ",".join(label_names(task))]
+    flags += ["--group_column", group_column] if group_column else []
     write_page(
         path,
         "errors.html",
         title="The most confident errors",
         task=task,
-        rows=int((~np.isnan(split.gold)).any(axis=1).sum()),
-        overall=group("", np.arange(len(split)), by_row, SHOWN_OVERALL),
+        table=ERRORS_TABLE,
+        flags=shlex.join(flags),
+        rows=int(is_ranked.sum()),
+        ranked_splits=[name for name in SPLITS if (ranking.splits[is_ranked] == name).any()],
+        not_held_out=int(np.isnan(ranking.prob).all(axis=1).sum()),
+        has_context=posts.before is not None,
+        has_votes=posts.soft is not None,
+        votes_suffix=VOTES_SUFFIX,
+        overall=group("", np.arange(len(posts)), ranking.doubt, SHOWN_OVERALL),
         by_label=by_label,
-        by_language=[group(lang, rows, by_row) for lang, rows in language_rows(split.langs).items()],
+        by_language=[group(lang, rows, ranking.doubt) for lang, rows in language_rows(posts.langs).items()],
     )
 
 

@@ -8,10 +8,9 @@ from polarkit.data.probabilities import SPLITS, write_probabilities
 from polarkit.evaluation.intervals import estimate_splits
 from polarkit.models.runs import Run
 from polarkit.reports.cards import write_run_card
-from polarkit.reports.mistakes import write_mistakes
+from polarkit.reports.mistakes import write_errors
 from polarkit.reports.page import write_report
 from polarkit.storage.files import write_json
-from polarkit.storage.output_folder import ERRORS_PAGE
 from polarkit.storage.records import terms_of, weights_hash
 from polarkit.training.calibration import calibrated, fit_run_calibration
 from polarkit.training.folds import FoldResult, average_folds
@@ -58,6 +57,5 @@ def write_records(
         )
     write_run_card(draft, run, metrics, root_metrics)
     write_report(draft / "report.html", task, f"Run: {workspace.path.resolve().name}", splits, metrics)
-    shown = "test" if "test" in metrics else "validation"
-    write_mistakes(draft / ERRORS_PAGE, task, splits[shown], getattr(corpus, shown))
+    write_errors(draft, task, {name: getattr(corpus, name) for name in SPLITS}, splits, config.group_column)
     workspace.seal(run.to_json())
