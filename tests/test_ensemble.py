@@ -273,7 +273,7 @@ def test_finished_work_is_replaced_only_on_request(tmp_path, runs):
     assert not list(out.glob("*.safetensors"))
 
 
-def test_only_the_unlisted_page_of_errors_holds_text(tmp_path, runs):
+def test_only_the_unlisted_page_and_table_of_errors_hold_text(tmp_path, runs):
     ids = read_probabilities(runs[0] / "probabilities")["test"].ids
     data, out = tmp_path / "posts.parquet", tmp_path / "out"
     pq.write_table(pa.table({"id": ids[1:], "text": [f"private words {x}" for x in ids[1:]]}), data)
@@ -281,8 +281,9 @@ def test_only_the_unlisted_page_of_errors_holds_text(tmp_path, runs):
         combine(out, *runs, "--data", data)
     pq.write_table(pa.table({"id": ids, "text": [f"private words {x}" for x in ids]}), data)
     record = combine(out, *runs, "--data", data)[0]
-    assert [file.name for file in out.rglob("*.*") if b"private words" in file.read_bytes()] == ["errors.html"]
-    assert "errors.html" not in record["files"]
+    with_text = {file.name for file in out.rglob("*.*") if b"private words" in file.read_bytes()}
+    assert with_text == {"errors.html", "label_errors.csv"}
+    assert with_text.isdisjoint(record["files"])
 
 
 def test_hub_members_are_pinned_and_the_pushed_ensemble_works_elsewhere(tmp_path, runs, hub):

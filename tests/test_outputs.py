@@ -196,3 +196,20 @@ def test_folds_that_an_earlier_release_began_are_continued_only_if_they_are_stil
         trained(tmp_path / "run", **job)
     with pytest.raises(SystemExit, match="splits it otherwise") if copies else contextlib.nullcontext():
         assert read(trained(tmp_path / "run", **job), "run")["folds"] == 2
+
+
+@pytest.mark.parametrize("stop", ["errors.html", "label_errors.csv", "run.json"])
+def test_an_interruption_never_makes_the_table_of_errors_pass_for_an_edited_one(tmp_path, monkeypatch, stop):
+    wanted, replace = contents(trained(tmp_path, **JOB)), Path.replace
+
+    def interrupted(path, target):
+        if target == tmp_path / stop:
+            raise KeyboardInterrupt
+        return replace(path, target)
+
+    with monkeypatch.context() as stopped, pytest.raises(SystemExit, match="130"):
+        stopped.setattr(Path, "replace", interrupted)
+        trained(tmp_path, **JOB, overwrite_output_dir=True)
+    # Other settings abandon the draft, and remove what it had moved into place.
+    trained(tmp_path, **JOB, text_preparation="clean", overwrite_output_dir=True)
+    assert contents(trained(tmp_path, **JOB, overwrite_output_dir=True)) == wanted

@@ -17,6 +17,7 @@ from polarkit.reports.comparisons import beside_published, standings
 from polarkit.reports.diagnoses import reliability
 from polarkit.reports.mistakes import write_mistakes
 from polarkit.reports.page import write_report
+from polarkit.reports.ranking import rank_rows
 from polarkit.tasks import custom_task
 from scripts import score
 
@@ -56,6 +57,10 @@ def show(browser, tmp_path):
 
 def posts_for(split, texts):
     return Posts(split.ids, split.langs, np.array(texts, dtype=object), split.gold)
+
+
+def errors(path, task, split, posts):
+    write_mistakes(path, rank_rows(task, {"test": posts}, {"test": split}))
 
 
 def numbers(cells):
@@ -188,14 +193,16 @@ def test_errors_are_ranked_by_confidence_and_joined_by_id(show, name):
     task = EVERY_KIND[name]
     split = random_split(task)
     texts = [f"{id_} {MARKUP}\nمرحبا" for id_ in split.ids]
-    page = show(write_mistakes, task, split, posts_for(split, texts).take(slice(None, None, -1)))
+    page = show(errors, task, split, posts_for(split, texts).take(slice(None, None, -1)))
+    trusted = task.mask_unreliable(split.gold, split.langs).astype(float)
     worst = {
-        text: max(abs(g - p) for g, p, d in zip(gold, prob, said, strict=True) if g == 1 - d)
-        for text, gold, prob, said in zip(texts, split.gold, split.prob, task.decide(split.prob), strict=True)
+        text: np.nanmax(abs(gold - prob))
+        for text, gold, prob, said in zip(texts, trusted, split.prob, task.decide(split.prob), strict=True)
         if (gold == 1 - said).any()
     }
     assert page.locator(".post:visible").all_inner_texts() == sorted(worst, key=lambda text: -worst[text])[:20]
     assert f"{len(worst)} of 90 rows" in page.inner_text("main")
+    assert "label_errors.csv" in page.inner_text("main") and " · test · " in page.locator("article").first.inner_text()
     page.locator("summary").first.click()
     assert page.locator("details[open] .post").first.is_visible()
 
@@ -204,16 +211,15 @@ def test_errors_page_shortens_long_texts_and_shows_context(show):
     task = EVERY_KIND["stereotype"]
     split = random_split(task, 1)
     posts = replace(posts_for(split, ["x" * 100_000]), before=np.array(["What came first"], dtype=object))
-    context, text = (
-        show(write_mistakes, task, replace(split, prob=1 - split.gold), posts).locator(".post:visible").all()
-    )
+    context, text = show(errors, task, replace(split, prob=1 - split.gold), posts).locator(".post:visible").all()
     assert context.inner_text() == "What came first"
     assert text.inner_text().endswith("[98,500 more characters]")
 
 
 def test_errors_page_without_gold_holds_no_text(show):
     split = random_split(POLAR)
-    page = show(write_mistakes, POLAR, replace(split, gold=split.gold * np.nan), posts_for(split, ["secret"] * 90))
+    split = replace(split, gold=split.gold * np.nan)
+    page = show(errors, POLAR, split, posts_for(split, ["secret"] * 90))
     assert "no gold labels" in page.inner_text("main")
     assert "secret" not in page.content()
 
@@ -221,5 +227,5 @@ def test_errors_page_without_gold_holds_no_text(show):
 def test_errors_page_needs_the_text_of_every_row(tmp_path):
     split = random_split(POLAR)
     with pytest.raises(UserError, match="no text for id '000'"):
-        write_mistakes(tmp_path / "errors.html", POLAR, split, posts_for(split, [""] * 90).take(slice(1, None)))
+        errors(tmp_path / "errors.html", POLAR, split, posts_for(split, [""] * 90).take(slice(1, None)))
     assert not list(tmp_path.iterdir())
