@@ -222,7 +222,7 @@ def make_run(config: TrainConfig, output_dir: Path) -> None:
                 workspace.publish()
     if distributed.is_main():
         print(score_table(read_json(workspace.path / "metrics.json")))
-        print(f"Saved {workspace.path}. Its report.html and errors.html show where the model fails.")
+        print(f"Saved {workspace.path}. See report.html, and errors.html for its errors and for doubtful labels.")
         push(config, workspace.path)
 
 

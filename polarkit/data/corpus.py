@@ -47,7 +47,8 @@ class Corpus:
     test: Posts
     credit: str | None
     fingerprint: str
-    # --extra_train rows. Their `groups` hold the id of the row that each was translated from.
+    # Rows that are only trained on: the picked ones of --data, and those of --extra_train, whose `groups` hold the id
+    # of the row that each was translated from.
     extra: Posts | None = None
     # The three splits before sampling.
     unsampled: tuple[Posts, ...] = ()
@@ -69,7 +70,16 @@ class Corpus:
         extra_copies, own_copies = self._copies_with_extra
         is_held = np.concatenate([np.isin(posts.column("copies"), held) for posts in self.unsampled])
         copied = np.isin(extra_copies, own_copies[is_held])
-        return concatenate([own, self.extra.take(~(copied | _among(self.extra.column("groups"), ids)))])
+        groups = self.extra.column("groups")
+        related = np.where(self.extra.column("picked"), _among(groups, _groups_of(scored)), _among(groups, ids))
+        return concatenate([own, self.extra.take(~(copied | related))])
+
+    @property
+    def labelled(self) -> dict[str, Posts]:
+        """The rows of --data that the run uses, by split."""
+        picked = [] if self.extra is None else [self.extra.take(self.extra.column("picked"))]
+        train = concatenate([self.train, *filter(len, picked)])
+        return {"train": train, "validation": self.validation, "test": self.test}
 
     @cached_property
     def _copies_with_extra(self) -> list[np.ndarray]:
@@ -107,7 +117,7 @@ def load_corpus(options: DataOptions) -> Corpus:
     source = options.data or f"The {rules.title} data"
 
     notes: list[str] = []
-    train, validation, test = splits
+    train, validation, test, picked = _set_picked_aside(splits, source, notes)
     if missing := [code for code in options.languages or () if normalise(code) not in set(train.langs)]:
         raise no_rows(source, replace(options, languages=tuple(missing)))
     train = _usable(train, "train", notes)
@@ -133,11 +143,35 @@ def load_corpus(options: DataOptions) -> Corpus:
     sampled = [sample(posts, limit) for posts, limit in zip(unsampled, limits, strict=True)]
     train, validation, test = (_narrow(posts, read_as, task) for posts in sampled)
     train = _usable(train, "train", notes)
-    extra = _usable(_read_extra(options.extra_train, task, options), "extra", notes) if options.extra_train else None
+    extras = [_usable(_narrow(picked, read_as, task), "picked", notes)] if len(picked) else []
+    if options.extra_train:
+        extras.append(_usable(_read_extra(options.extra_train, task, options), "extra", notes))
+    extra = concatenate(extras) if extras else None
     fingerprint = _fingerprint([train, validation, test, *([] if extra is None else [extra])])
     shared = tuple(sampled[:2]) if rules.joint_task else ()
     credit = _credit(task, train)
     return Corpus(task, train, validation, test, credit, fingerprint, extra, unsampled, shared, tuple(notes))
+
+
+def _set_picked_aside(splits: Sequence[Posts], source: object, notes: list[str]) -> list[Posts]:
+    """The three splits without their picked rows, and then those of train.
+
+    A model picks the posts that it is unsure of. Held out, they would bias the scores and the calibration.
+    """
+    picked = splits[0].take(splits[0].column("picked"))
+    kept = [posts if posts.picked is None else replace(posts.take(~posts.picked), picked=None) for posts in splits]
+    if len(picked) and not len(kept[0]):
+        raise UserError(
+            f"All the training rows of {source} were picked by sample.py --for training, so none can be held out. "
+            "Add the rows that the earlier model was trained on, or a random sample."
+        )
+    if len(picked):
+        notes.append(
+            f"{len(picked):,} rows were picked for training. They count as extra rows, and are never held out."
+        )
+    if dropped := sum(map(len, splits[1:])) - sum(map(len, kept[1:])):
+        notes.append(f"Left out {dropped:,} validation or test rows that were picked for training. Move them to train.")
+    return [*kept, picked]
 
 
 def _read_splits(path: Location, task: Task | None, options: DataOptions) -> tuple[Task, Task, list[Posts]]:
@@ -221,7 +255,7 @@ def _read_extra(source: Source, task: Task, options: ReadOptions) -> Posts:
         posts = reader.convert(table)
         origin = table.find("source_id")
         origins = np.array(given_ids(table, origin), object) if origin else posts.ids
-        parts.append(replace(posts, groups=np.where(origins == "", posts.ids, origins)))
+        parts.append(replace(posts, groups=np.where(origins == "", posts.ids, origins), picked=None))
     return concatenate(parts)
 
 

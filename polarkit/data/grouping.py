@@ -45,6 +45,8 @@ class GroupColumn:
         indices = encoded.indices.to_numpy()
         firsts = rows[np.unique(indices, return_index=True)[1]]
         values = [ESCAPED.sub("", as_text(value).strip()) for value in encoded.dictionary.to_pylist()]
+        if coded := table.class_names.get(column):
+            values = [coded[int(own)] if own.isdecimal() and int(own) < len(coded) else "" for own in values]
         for value, first in zip(values, firsts, strict=True):
             if value not in self.numbers:
                 self.numbers[value] = len(self.numbers)

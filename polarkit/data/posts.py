@@ -28,6 +28,8 @@ class Posts:
     copies: np.ndarray | None = None
     # How many votes each value of `soft` is the mean of, or 0 where that is not known.
     voters: np.ndarray | None = None
+    # Whether a model chose the post for labelling, by `sample.py --for training`.
+    picked: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -41,6 +43,8 @@ class Posts:
         values = getattr(self, name)
         if values is not None:
             return values
+        if name == "picked":
+            return np.zeros(len(self), bool)
         if name == "voters":
             return np.zeros(self.gold.shape, np.float32)
         return {"soft": self.gold, "groups": self.ids}.get(name, np.full(len(self), "", dtype=object))

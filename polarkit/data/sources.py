@@ -10,7 +10,7 @@ import pyarrow as pa
 from polarkit.data.annotators import BY_FILE, annotator_advice, has_label, refuse_unmerged
 from polarkit.data.context import REFERENCES, has_references, with_context
 from polarkit.data.formats import MAX_TEXT_LENGTH, ROWS_PER_CHUNK
-from polarkit.data.headers import find_roles
+from polarkit.data.headers import find_roles, picked_rows
 from polarkit.data.ids import Occurrences, digests, given_ids, hash_ids
 from polarkit.data.labels import Complaint, Labels, read_class_columns, read_columns, read_named, refuse
 from polarkit.data.languages import code_of, normalise, refuse_slip
@@ -91,7 +91,9 @@ class Reader:
         groups = np.array([cell.strip() for cell in table.cells(roles.group)], object) if roles.group else None
         ids = self._ids(table, roles.id, texts if roles.text else None)
         gold, soft, voters = self._labels(table)
-        return Posts(_array(ids), _array(langs), _array(texts), gold, soft, groups, voters=voters)
+        return Posts(
+            _array(ids), _array(langs), _array(texts), gold, soft, groups, voters=voters, picked=picked_rows(table)
+        )
 
     def kept_columns(self, table: Table, names: Sequence[str]) -> dict[str, pa.Array]:
         """For the output. A text that came in pieces is shown as it was scored."""

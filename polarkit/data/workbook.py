@@ -32,9 +32,7 @@ def write_workbook(path: Path, table: pa.Table, answers: Collection[str]) -> Non
             column = column.cast(pa.string()) if name == "id" else column
             for row, value in enumerate(column.to_pylist(), 1):
                 if isinstance(value, str):
-                    # XlsxWriter takes a string of this form for its own markup, and would not escape it.
-                    is_markup = value.startswith("<r>") and value.endswith("</r>")
-                    sheet.write_string(row, place, f"{value} " if is_markup else value)
+                    sheet.write_string(row, place, value)
                 elif value is not None:
                     sheet.write_number(row, place, value)
             if name in answers:

@@ -11,10 +11,12 @@ import pyarrow as pa
 
 from polarkit.data.corrections import escaped, suggestion_column
 from polarkit.data.formats import ROWS_PER_CHUNK
+from polarkit.data.headers import DRAWN_FOR
 from polarkit.data.tables import canonical
 from polarkit.data.writer import table_writer
 from polarkit.reports.label_columns import label_columns
 from polarkit.reports.ranking import Ranking
+from polarkit.settings.config import FOR_TRAINING
 
 # Other names that the reader knows, for data in which a label or the group has the usual one.
 SPARE_NAMES = {"id": "row_id", "lang": "language", "text": "post"}
@@ -48,6 +50,8 @@ def _columns(ranking: Ranking, group_column: str | None) -> dict[str, np.ndarray
         worst = np.array(task.labels, object)[np.nan_to_num(ranking.label_doubt, nan=-1).argmax(axis=1)]
         verdict["doubted_label"] = np.where(np.isnan(ranking.doubt), "", worst)
     where = named(id=posts.ids, lang=posts.langs, split=ranking.splits)
+    if posts.column("picked").any():
+        verdict[DRAWN_FOR] = np.where(posts.column("picked"), FOR_TRAINING, "").astype(object)
     return where | groups | named(text=posts.texts) | labels | named(**verdict)
 
 

@@ -218,7 +218,7 @@ class ErrorPageOptions(ReadOptions):
 
     title: ClassVar[str] = "the local page of errors"
 
-    data: Source | None = setting(source("data"), "the members' data; errors.html then shows the worst errors' texts")
+    data: Source | None = setting(source("data"), "the members' data, for errors.html and label_errors.csv")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ import contextlib
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import IO
 
 import numpy as np
@@ -15,6 +16,7 @@ from polarkit.data.headers import find_roles
 from polarkit.data.ids import Occurrences, hash_ids
 from polarkit.data.labels import ROUNDING
 from polarkit.data.numbers import numbers_in
+from polarkit.data.plain_csv import is_plain_csv, plain_csv_tables
 from polarkit.data.sources import Reader, no_rows, read_tables
 from polarkit.data.tables import FORMULA_START, Table, canonical, listing
 from polarkit.errors import UserError
@@ -71,38 +73,47 @@ def open_scored(
     source: Source, labels: Sequence[str] | None, by: Sequence[str], options: ReadOptions
 ) -> Iterator[ScoredTable]:
     """Without `labels`, all those that have a column of probabilities are read."""
-    grouping, seen, say = Grouping.parse(by), Occurrences(), Reader(None, options).say
-    prob: list[np.ndarray] = []
-    flagged, has, id_types = [], set(POST_COLUMNS.names), set()
+    reader, scored = Reader(None, options), None
     # A million long texts would not fit in a laptop's memory, and reading the table twice would double the time.
     with tempfile.TemporaryFile() as spool:
-        with pa.ipc.new_stream(pa.PythonFile(spool, "w"), POST_COLUMNS) as writer:
-            for table in read_tables(source, options, others=grouping.names):
-                if not prob:
-                    labels = _labels_of(table, labels)
-                assert labels
-                roles = find_roles(table, options, labels, False, say)
-                if roles.text and canonical(roles.text) in map(canonical, grouping.names):
-                    raise UserError(f"--by {roles.text}: that column holds the posts themselves. Name another.")
-                prob.append(np.stack([_probabilities(table, label) for label in labels], axis=1))
-                flagged.append(np.stack([_flags(table, *own) for own in zip(labels, prob[-1].T, strict=True)], axis=1))
-                grouping.add(table)
-                columns = {"id": roles.id, "text": roles.text, "lang": roles.language}
-                posts = {name: plain_strings(table, column) for name, column in columns.items()}
-                posts["id"] = pc.utf8_trim_whitespace(posts["id"])
-                if roles.text and not roles.id:
-                    posts["id"] = pa.array(hash_ids(posts["text"].to_pylist(), seen), pa.string())
-                has &= {name for name, column in columns.items() if column}
-                id_types.add(table.array(roles.id).type if roles.id else pa.string())
-                writer.write_batch(pa.record_batch(posts, POST_COLUMNS))
-        if not prob or not labels:
-            raise no_rows(source, options)
-        numbers = np.concatenate(prob), np.concatenate(flagged)
-        del prob, flagged
-        id_type = id_types.pop() if len(id_types) == 1 and pa.types.is_integer(*id_types) else pa.string()
-        yield ScoredTable(
-            str(source), tuple(labels), *numbers, grouping, grouping.finish(), frozenset(has), id_type, spool
-        )
+        if is_plain_csv(source, options):
+            # Arrow is three times as fast. Whatever it trips on, the usual reader can read or explain.
+            with contextlib.suppress(pa.ArrowException, UnicodeError, UserError):
+                scored = _gather(str(source), plain_csv_tables(str(source)), labels, by, reader, spool)
+        if scored is None:
+            tables = read_tables(source, options, others=Grouping.parse(by).names)
+            scored = _gather(str(source), tables, labels, by, reader, spool)
+        yield scored
+
+
+def _gather(
+    name: str, tables: Iterator[Table], asked: Sequence[str] | None, by: Sequence[str], reader: Reader, spool: IO[bytes]
+) -> ScoredTable:
+    if (first := next(tables, None)) is None:
+        raise no_rows(name, ReadOptions())
+    labels, grouping, seen = _labels_of(first, asked), Grouping.parse(by), Occurrences()
+    prob, flagged, has, id_types = [], [], set(POST_COLUMNS.names), set()
+    spool.seek(0)
+    with pa.ipc.new_stream(pa.PythonFile(spool, "w"), POST_COLUMNS) as writer:
+        for table in chain([first], tables):
+            roles = find_roles(table, reader.options, labels, False, reader.say)
+            if roles.text and canonical(roles.text) in map(canonical, grouping.names):
+                raise UserError(f"--by {roles.text}: that column holds the posts themselves. Name another.")
+            prob.append(np.stack([_probabilities(table, label) for label in labels], axis=1))
+            flagged.append(np.stack([_flags(table, *own) for own in zip(labels, prob[-1].T, strict=True)], axis=1))
+            grouping.add(table)
+
+            columns = {"id": roles.id, "text": roles.text, "lang": roles.language}
+            posts = {role: plain_strings(table, column) for role, column in columns.items()}
+            posts["id"] = pc.utf8_trim_whitespace(posts["id"])
+            if roles.text and not roles.id:
+                posts["id"] = pa.array(hash_ids(posts["text"].to_pylist(), seen), pa.string())
+            writer.write_batch(pa.record_batch(posts, POST_COLUMNS))
+            has &= {role for role, column in columns.items() if column}
+            id_types.add(table.array(roles.id).type if roles.id else pa.string())
+    id_type = id_types.pop() if len(id_types) == 1 and pa.types.is_integer(*id_types) else pa.string()
+    numbers = np.concatenate(prob), np.concatenate(flagged)
+    return ScoredTable(name, tuple(labels), *numbers, grouping, grouping.finish(), frozenset(has), id_type, spool)
 
 
 def plain_strings(table: Table, column: str | None) -> pa.Array:

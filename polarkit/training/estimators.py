@@ -83,5 +83,5 @@ def _cross_fitted(
         folds = assign_folds(posts, INNER_FOLDS)
         for held in (folds == fold for fold in range(INNER_FOLDS)):
             if sum(len(rows) for _, rows in trials) < ENOUGH_ROWS:
-                trials.append((fit(posts.take(~held), targets[~held]), np.flatnonzero(held)))
+                trials.append((fit(posts.take(~held), targets[~held]), np.flatnonzero(held & ~posts.column("picked"))))
     return trials

@@ -57,5 +57,5 @@ def write_records(
         )
     write_run_card(draft, run, metrics, root_metrics)
     write_report(draft / "report.html", task, f"Run: {workspace.path.resolve().name}", splits, metrics)
-    write_errors(draft, task, {name: getattr(corpus, name) for name in SPLITS}, splits, config.group_column)
+    write_errors(draft, task, corpus.labelled, splits, config.group_column)
     workspace.seal(run.to_json())
