@@ -49,6 +49,10 @@ def probabilities(table):
     return table.filter(like="prob_").to_numpy()
 
 
+def scores(table):
+    return table.filter(like="score_").to_numpy()
+
+
 def texts_of(folder):
     return pd.concat(map(pd.read_csv, sorted(folder.glob("*.csv")))).text.tolist()
 

@@ -142,7 +142,7 @@ def test_a_toy_method_is_fitted_stored_applied_and_tried_by_auto(extended):
     folder, run = extended
     run("ensemble.py a b c --method median --thresholds global --output_dir median")
     run("predict.py --model median --input data/test.csv --output median.csv")
-    members = [pd.read_parquet(folder / name / "probabilities" / "test.parquet").prob_sarcastic for name in "abc"]
+    members = [pd.read_parquet(folder / name / "probabilities" / "test.parquet").score_sarcastic for name in "abc"]
     np.testing.assert_allclose(pd.read_csv(folder / "median.csv").prob_sarcastic, np.median(members, 0), atol=1e-6)
     assert re.search("^median ", run("ensemble.py a b c --output_dir auto"), re.M)
 

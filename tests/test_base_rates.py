@@ -70,11 +70,11 @@ def test_the_shift_is_in_the_stock_model(tmp_path, options):
     backbone = tiny_backbone(tmp_path / "backbone", initializer_range=0.2)
     job = {"data": nine, "labels": "rude", "model": backbone, "learning_rate": 1e-4, "num_train_epochs": 1, **options}
     run = trained(tmp_path / "run", **job)
-    assert (stored(run, "validation").prob_rude >= 0.5).sum() == stored(run, "validation").gold_rude.sum() > 0
+    assert (stored(run, "validation").score_rude >= 0.5).sum() == stored(run, "validation").gold_rude.sum() > 0
     texts = pd.read_csv(nine / "test.csv").text[:20].tolist()
     answers = pipeline("text-classification", str(run))(texts, top_k=None)
     theirs = [next(each["score"] for each in answer if each["label"] == "rude") for answer in answers]
-    np.testing.assert_allclose(theirs, stored(run).prob_rude[:20], atol=1e-4)
+    np.testing.assert_allclose(theirs, stored(run).score_rude[:20], atol=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -171,7 +171,7 @@ def test_a_decoder_takes_the_shift_without_a_bias(tmp_path, monkeypatch, family)
     logits = []
     for shift in (0.0, 2.0):
         monkeypatch.setattr(NetworkTrainer, "_base_rate_shift", lambda _, shift=shift: [shift])
-        logits.append(logit(stored(trained(tmp_path / str(shift), **job, learning_rate=2e-3, max_steps=60)).prob_rude))
+        logits.append(logit(stored(trained(tmp_path / str(shift), **job, learning_rate=2e-3, max_steps=60)).score_rude))
     assert np.median(logits[1] - logits[0]) == pytest.approx(2, abs=0.3)
 
 

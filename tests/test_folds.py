@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from running import predicted, probabilities, read, stored, texts_of, trained
+from running import predicted, probabilities, read, scores, stored, texts_of, trained
 from tiny import polar_folder, tiny_backbone
 
 import ensemble
@@ -36,7 +36,8 @@ def contrary_teacher(teacher, tmp_path_factory):
     folder = shutil.copytree(teacher, tmp_path_factory.mktemp("contrary"), dirs_exist_ok=True)
     for file in folder.glob("*/probabilities/*.parquet"):
         table = pd.read_parquet(file)
-        table.assign(prob_polarization=0.95 - 0.9 * table.gold_polarization).to_parquet(file)
+        wrong = 0.95 - 0.9 * table.gold_polarization
+        table.assign(**dict.fromkeys(table.filter(regex="^(prob|score)_polarization"), wrong)).to_parquet(file)
     return folder
 
 
@@ -60,7 +61,7 @@ def test_no_stored_probability_comes_from_a_model_that_saw_its_row(job, tmp_path
 
     sizes = {"validation": 82, "test": 60} | ({"train": 320} if "folds" in options else {})
     assert {file.stem: len(pd.read_parquet(file)) for file in (run / "probabilities").iterdir()} == sizes
-    assert not any(probabilities(stored(run, split)).any() for split in sizes)
+    assert not any(scores(stored(run, split)).any() for split in sizes)
     assert len(set(np.concatenate(seen))) == 320 + 82 * ("refit" in options)
 
 
@@ -74,7 +75,7 @@ def test_a_probe_scores_no_row_that_it_saw_though_all_folds_share_its_features(j
     monkeypatch.setattr(probe.ProbeHead, "predict_proba", confess)
     monkeypatch.setattr("polarkit.training.base_rates.FEW_EXAMPLES", 0)
     run = trained(tmp_path / "run", **job | {"model": "probe"}, backbone=job["model"], folds=3, refit=True)
-    assert not any(probabilities(stored(run, split)).any() for split in ("train", "validation", "test"))
+    assert not any(scores(stored(run, split)).any() for split in ("train", "validation", "test"))
     assert sum(map(len, seen)) == 2 * (320 + 82) and confess(None, seen[-1], None).all()
 
 
@@ -85,8 +86,10 @@ def test_predict_gives_the_mean_of_the_folds_and_the_card_the_roots_own_score(jo
     inputs = AutoTokenizer.from_pretrained(run)(texts_of(job["data"] / "test"), padding=True, return_tensors="pt")
     each = [load_model(folder)(**inputs).logits.sigmoid().detach().numpy() for folder in (run, run / "folds" / "1")]
     assert np.abs(each[0] - each[1]).max() > 0.01
-    np.testing.assert_allclose(probabilities(stored(run)), np.mean(each, axis=0), atol=1e-5)
-    np.testing.assert_allclose(probabilities(predicted(run, job["data"] / "test")), np.mean(each, axis=0), atol=1e-5)
+    np.testing.assert_allclose(scores(stored(run)), np.mean(each, axis=0), atol=1e-5)
+    np.testing.assert_allclose(
+        scores(predicted(run, job["data"] / "test", scores=True)), np.mean(each, axis=0), atol=1e-5
+    )
     assert "The model that `pipeline()` loads" in (run / "README.md").read_text()
 
 

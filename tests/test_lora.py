@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from running import probabilities, python, read, stored, texts_of, trained
+from running import python, read, scores, stored, texts_of, trained
 from safetensors.numpy import load_file
 from tiny import polar_folder, tiny_backbone
 
@@ -22,7 +22,7 @@ for base, run in zip(sys.argv[2::2], sys.argv[3::2]):
     adapter = [model(**tokenizer(text, return_tensors="pt")).logits.sigmoid()[0].tolist() for text in texts]
     piped = transformers.pipeline("text-classification", run)(texts, top_k=None)
     piped = [[{c["label"]: c["score"] for c in row}[label] for label in labels] for row in piped]
-    merged = [[row[f"prob_{label}"] for label in labels] for row in polarkit.load(run).predict(texts)]
+    merged = [[row[f"score_{label}"] for label in labels] for row in polarkit.load(run).predict(texts, scores=True)]
     results.append([adapter, piped, merged])
 print(json.dumps(results))
 """
@@ -43,7 +43,7 @@ def test_the_adapter_the_merged_model_and_pipeline_agree_in_a_new_process(data, 
     done = python("-c", RELOAD, json.dumps(texts_of(data / "test")), *(path for pair in pairs for path in pair))
     for (base, run), results in zip(pairs, json.loads(done.stdout), strict=True):
         for result in results:
-            np.testing.assert_allclose(result, probabilities(stored(run)), atol=1e-5, err_msg=base.name)
+            np.testing.assert_allclose(result, scores(stored(run)), atol=1e-5, err_msg=base.name)
         adapter = load_file(run / "adapter" / "adapter_model.safetensors")
         assert all(weight.any() for name, weight in adapter.items() if "lora_B" in name), base.name
         assert read(run / "adapter", "adapter_config")["base_model_name_or_path"] == base.name

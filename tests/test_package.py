@@ -16,7 +16,8 @@ from packaging.utils import canonicalize_name
 from tiny import tiny_backbone
 
 ROOT = Path(__file__).parent.parent
-SOURCES = ["polarkit", "train.py", "ensemble.py", "predict.py", "pyproject.toml", "README.md", ".gitignore"]
+SOURCES = ["polarkit", "scripts", "train.py", "ensemble.py", "predict.py", "pyproject.toml", "README.md", ".gitignore"]
+COMMANDS = ("train", "ensemble", "predict", "sample", "shares", "score")
 ALONE = ["--no-deps", "--no-build-isolation", "--no-index", "--quiet"]
 
 
@@ -58,7 +59,7 @@ def install(requirement, folder):
 def test_the_wheel_holds_the_whole_package_and_nothing_beside_it(repository, wheel):
     names = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     package = set(call("git", "-C", repository, "ls-files", "polarkit").splitlines())
-    assert names == package | {f"polarkit/{script}.py" for script in ("train", "ensemble", "predict")}
+    assert names == package | {f"polarkit/{script}.py" for script in COMMANDS}
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -77,6 +78,10 @@ def test_an_installed_copy_trains_ensembles_and_predicts(source, repository, whe
     scored = pd.read_csv(work / "out.csv")
     assert list(scored["id"]) == list(pd.read_csv(work / "new_posts.csv")["id"])
     assert scored["prob_political"].between(0, 1).all()
+    if source == "git":
+        call(commands / "polarkit-shares", "out.csv", "--output", "shares.csv", cwd=work)
+        assert pd.read_csv(work / "shares.csv").share[0] == pytest.approx(scored["prob_political"].mean())
+        assert all(call(commands / f"polarkit-{name}", "--help").startswith("usage") for name in COMMANDS[3:])
     assert str(tmp_path) in call(commands / "python", "-c", "import polarkit; print(polarkit.__file__)", cwd=work)
 
 
@@ -84,10 +89,14 @@ NOTEBOOK = """
 import pandas as pd
 import polarkit
 from polarkit.ensemble import ensemble
+from polarkit.sample import sample
+from polarkit.shares import shares
 from polarkit.train import train
 
 posts = pd.read_csv("posts.csv")
 runs = [train(data=posts, labels=["political"], model="tfidf", folds=k, output_dir=f"run{k}") for k in (2, 3)]
+scored = posts.assign(prob_political=0.3)
+assert shares(scored, sample(scored, rows=10).assign(political=0)).labelled[0] == 10
 print(polarkit.__file__, *polarkit.load(ensemble(runs, output_dir="both")).predict(["A post."])[0])
 """
 

@@ -6,9 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from polarkit.shares import shares
 from random_splits import EVERY_KIND, random_split
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import confusion_matrix, f1_score, precision_score, recall_score
+from studies import study
 
 from polarkit.data.posts import Posts
 from polarkit.errors import UserError
@@ -229,3 +231,32 @@ def test_errors_page_needs_the_text_of_every_row(tmp_path):
     with pytest.raises(UserError, match="no text for id '000'"):
         errors(tmp_path / "errors.html", POLAR, split, posts_for(split, [""] * 90).take(slice(1, None)))
     assert not list(tmp_path.iterdir())
+
+
+def test_the_page_of_shares_plots_them_and_holds_no_post(show):
+    scored, gold = study(3000, rate=0.2)
+    scored = scored.rename(columns={"prob_toxic": f"prob_{MARKUP}"}).assign(source=scored.source + MARKUP)
+    # April has no labels, so its line must break there.
+    labelled = scored[~scored.date.str.startswith("2024-04")].sample(200, random_state=0)
+    labelled = labelled[["id", "text"]].assign(**{MARKUP: gold[labelled.index]})
+    tables = []
+    page = show(lambda path: tables.append(shares(scored, labelled, by="date:month", output=path.with_suffix(".csv"))))
+    months, text = tables[0][:-1], page.inner_text("body")
+    assert (page.locator(".mark").count(), page.locator(".unchecked").count(), page.locator(".band").count()) == (
+        6,
+        1,
+        2,
+    )
+    heights = [float(mark.get_attribute("d").split(",")[1][:-2]) for mark in page.locator(".mark").all()]
+    assert np.corrcoef(heights, months.share)[0, 1] < -0.9999
+    assert f"{tables[0].share.iloc[-1]:.1%}" in text and "simple random sample of 200 posts" in text
+    assert MARKUP in text and not any(word in page.content() for word in ("secret", "post_"))
+
+    labelled = scored.sample(200, random_state=0)[["id"]].assign(**{MARKUP: lambda rows: gold[rows.index]})
+    page = show(lambda path: shares(scored, labelled, by="source,date:week", output=path.with_suffix(".csv")))
+    assert page.locator("svg").count() == 1 + 3 and f"large{MARKUP}" in page.locator("figure h3").all_inner_texts()
+    flagged, answers = scored[f"prob_{MARKUP}"][labelled.index] >= 0.5, labelled[MARKUP]
+    precision, recall = page.locator("table").last.locator("td").all_inner_texts()[2:4]
+    assert precision.startswith(f"{precision_score(answers, flagged):.0%}")
+    assert recall.startswith(f"{recall_score(answers, flagged):.0%}")
+    assert "no intervals are given" in show(lambda path: shares(scored, output=path.with_suffix(".csv"))).content()

@@ -116,7 +116,7 @@ def test_no_text_token_local_path_or_training_state_is_uploaded(hub, pushed_ense
             assert not [secret for secret in secrets if secret in content], name
             if name.endswith(".parquet"):
                 columns = pd.read_parquet(io.BytesIO(content)).columns
-                assert all(re.fullmatch("id|lang|(prob|gold|pred)_.*", column) for column in columns)
+                assert all(re.fullmatch("id|lang|(prob|score|gold|pred)_.*", column) for column in columns)
 
 
 def test_an_ensemble_keeps_its_pinned_members_and_works_offline(hub, pushed_ensemble, home, tmp_path):
@@ -144,21 +144,22 @@ def test_the_polarkit_and_datasets_snippets_run(hub, pushed_ensemble, home, monk
     assert "pred_political" in capsys.readouterr().out
 
 
-def test_stock_pipeline_gives_predicts_probabilities_from_a_folder_and_a_hub_id(hub, commands, home, tmp_path):
+def test_stock_pipeline_gives_predicts_scores_from_a_folder_and_a_hub_id(hub, commands, home, tmp_path):
     jobs, expected = [], []
     for name in TRANSFORMERS:
         run(train, *commands[name], *push_as(name))
         jobs.append([str(home / name), snippet((home / name / "README.md").read_text(encoding="utf-8"))])
         jobs.append([str(tmp_path), snippet(pushed_card(hub, name))])
         for ref in (home / name, f"alice/{name}"):
-            run(predict, "--model", ref, *(f"--text={text}" for text in TEXTS), "--output", tmp_path / "out.parquet")
-            expected.append(pd.read_parquet(tmp_path / "out.parquet").filter(like="prob_"))
+            texts = (f"--text={text}" for text in TEXTS)
+            run(predict, "--model", ref, *texts, "--scores", "--output", tmp_path / "out.parquet")
+            expected.append(pd.read_parquet(tmp_path / "out.parquet").filter(like="score_"))
     hub.empty_cache()
     user = [sys.executable, "-c", STOCK_USER]
     done = subprocess.run(user, input=json.dumps([jobs, TEXTS]), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     for table, rows in zip(expected, json.loads(done.stdout.splitlines()[-1]), strict=True):
-        stock = pd.DataFrame([{f"prob_{one['label']}": one["score"] for one in row} for row in rows])
+        stock = pd.DataFrame([{f"score_{one['label']}": one["score"] for one in row} for row in rows])
         assert stock[table.columns].to_numpy() == pytest.approx(table.to_numpy(), abs=1e-4)
         assert table.std().max() > 1e-3
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from running import probabilities, read, stored, trained
+from running import probabilities, read, scores, stored, trained
 from tiny import FILLER, tiny_backbone
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -50,7 +50,7 @@ def test_the_saved_model_gives_the_calibrated_probabilities(votes, tmp_path, mon
     anywhere = Languages.of(np.full(len(raw), "und"))
     wanted = calibrate(task, fit_calibration(task, raw, shares, anywhere), raw, anywhere)
     assert np.abs(wanted - raw).max() > 0.002
-    np.testing.assert_allclose(probabilities(stored(run, "validation")), wanted, atol=1e-5)
+    np.testing.assert_allclose(scores(stored(run, "validation")), wanted, atol=1e-5)
 
     models = [AutoModelForSequenceClassification.from_pretrained(run)]
     if lora:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from running import losses, predicted, probabilities, read, stored, texts_of, trained, weight_gap
+from running import losses, predicted, probabilities, read, scores, stored, texts_of, trained, weight_gap
 from safetensors.numpy import load_file
 from tiny import CUES, FILLER, polar_folder, tiny_backbone
 from transformers import pipeline
@@ -53,12 +53,12 @@ def test_each_path_learns(data, tmp_path, capsys, family):
 def test_pipeline_predict_and_the_stored_probabilities_agree(data, tmp_path, family, task):
     model = tiny_backbone(tmp_path / "model", family)
     run = trained(tmp_path / "run", task=task, data=data, model=model, max_steps=8)
-    ours, labels = probabilities(predicted(run, data / "test")), TASKS[task].labels
-    np.testing.assert_allclose(ours, probabilities(stored(run)), atol=1e-5)
-    np.testing.assert_allclose(ours, from_pipeline(run, texts_of(data / "test"), labels), atol=1e-5)
+    table, labels = predicted(run, data / "test", scores=True), TASKS[task].labels
+    np.testing.assert_allclose(probabilities(table), probabilities(stored(run)), atol=1e-5)
+    np.testing.assert_allclose(scores(table), from_pipeline(run, texts_of(data / "test"), labels), atol=1e-5)
     odd = ["cuea " * 10_000, "a <pad> b </s>", "a b c d", "NA", "😀"]
-    rows = polarkit.load(run).predict([*odd, ""])
-    ours = [[row[f"prob_{label}"] for label in labels] for row in rows]
+    rows = polarkit.load(run).predict([*odd, ""], scores=True)
+    ours = [[row[f"score_{label}"] for label in labels] for row in rows]
     np.testing.assert_allclose(ours[:-1], from_pipeline(run, odd, labels), atol=1e-5)
     assert np.isfinite(ours[-1]).all()
 
@@ -124,7 +124,7 @@ def test_the_best_epoch_is_saved_and_patience_ends_the_run(job, tmp_path, monkey
     run = trained(tmp_path / "run", **job | {"max_steps": None}, num_train_epochs=9, patience=2, tokens_per_step=1024)
     assert len(kept) == 4
     assert read(run, "history")["model"]["best_epoch"] == 2
-    np.testing.assert_allclose(probabilities(stored(run, "validation")), kept[1], atol=1e-5)
+    np.testing.assert_allclose(scores(stored(run, "validation")), kept[1], atol=1e-5)
 
 
 def test_a_classifier_gets_a_new_head_and_new_label_names(job, tmp_path):

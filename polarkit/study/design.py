@@ -5,8 +5,8 @@ import numpy as np
 from polarkit.study.estimator import levels_of
 
 # Unequal chances pay only if the model knows something. If it knows nothing, they may raise the variance by this
-# factor and no more, which widens an interval by 7%.
-WORST_COST = 1.15
+# factor and no more, which widens an interval by 5%.
+WORST_COST = 1.1
 # This part of a sample is shared equally among the groups, and the rest by their sizes.
 EQUAL_PART = 0.5
 

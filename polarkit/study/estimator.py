@@ -22,6 +22,8 @@ LEVELS = np.arange(-REACH, REACH + STEP, STEP)
 SLOPE_SPREAD, LEVEL_SPREAD = 0.7, 4.0
 # How fast the model is distrusted about where the posts that a sample missed would lie. See `_bound`.
 DISTRUST = 0.4
+# A model is taken to be inverted if its opposite fits the answers better by this log-likelihood for each.
+INVERTED = 2.0
 NEWTON_STEPS, BISECTIONS, FURTHEST_SHIFT = 15, 24, 24.0
 
 
@@ -154,6 +156,9 @@ def _recalibrate(sums: Sums, usual_slope: float) -> Curve:
     positive = sums.positive * sums.worth + sums.weight * _total(sums.positive)
     middle = _total(sums.weight * LEVELS)
     logits = LEVELS - middle
+    # A rare label gives too few positives to turn an inverted model round, but its level gives it away.
+    is_inverted = usual_slope * _total((sums.weight - 2 * sums.positive) * LEVELS) > INVERTED
+    usual = np.where(is_inverted, -usual_slope, usual_slope)
     level, slope = np.zeros((2, *middle.shape))
     for _ in range(NEWTON_STEPS):
         fitted = expit(level + slope * logits)
@@ -161,8 +166,8 @@ def _recalibrate(sums: Sums, usual_slope: float) -> Curve:
         level_bend = _total(bend) + LEVEL_SPREAD**-2
         centre = _total(bend * logits) / level_bend
         slope_bend = _total(bend * logits**2) - centre**2 * level_bend + SLOPE_SPREAD**-2
-        by_level = _total(residual) - (level - usual_slope * middle) / LEVEL_SPREAD**2
-        by_slope = _total(residual * logits) - (slope - usual_slope) / SLOPE_SPREAD**2
+        by_level = _total(residual) - (level - usual * middle) / LEVEL_SPREAD**2
+        by_slope = _total(residual * logits) - (slope - usual) / SLOPE_SPREAD**2
         turn = (by_slope - centre * by_level) / slope_bend
         rise = by_level / level_bend - centre * turn
         # Far from the best fit, a full step overshoots.

@@ -95,7 +95,7 @@ def _fit_label(
         penalties = [WEAK_PENALTY + trust, slope_penalty], [LANGUAGE_PENALTY + trust / 4]
         return fit_multilevel(features, wanted, languages, [0, slope], *penalties)
 
-    slope = max(fit(targets, 1, SLOPE_PENALTY)["weights"][1], MIN_SLOPE)
+    slope = max(fit(targets, 1, SLOPE_PENALTY + trust)["weights"][1], MIN_SLOPE)
     # With the slope held, a fit only makes each language's probabilities add up to its targets.
     level = fit(_likely_rates(_totals(languages, targets), totals)[languages.codes], slope, 1e12)
     shared = slope * tilt[UNKNOWN_LANGUAGE]
