@@ -20,6 +20,8 @@ from polarkit.ensembling.fitted import Candidate
 from polarkit.ensembling.members import Member, common_task, load_members, pin
 from polarkit.ensembling.method import FitOptions
 from polarkit.ensembling.notes import caveats
+from polarkit.ensembling.rates import calibrated
+from polarkit.ensembling.reported import fit_reported
 from polarkit.ensembling.screening import screen
 from polarkit.ensembling.selection import EnsembleResult, fit_ensemble, offered_methods
 from polarkit.ensembling.thresholds import OperatingPoint
@@ -92,6 +94,9 @@ def fit(config: EnsembleConfig) -> tuple[list[Member], EnsembleResult]:
     shares = tuple(weight / sum(weights) for weight in weights) if config.weights else None
     asked = Candidate(method, shares) if method else None
     result = fit_ensemble(options, asked, [member.name for member in members], aligned)
+    if reported := fit_reported(task, members, result.splits) if options.calibrated else None:
+        splits = {name: calibrated(task, reported, split) for name, split in result.splits.items()}
+        result = replace(result, fitted=replace(result.fitted, reported=reported), splits=splits)
     return members, replace(result, notes=[*left_out, *result.notes, *unused, *caveats(options, result.splits)])
 
 

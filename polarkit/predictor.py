@@ -41,7 +41,7 @@ class Scored(NamedTuple):
     """What became of each row of a chunk."""
 
     prob: np.ndarray
-    # What the decisions are made on: a run's values before calibration, or an ensemble's probabilities.
+    # What the decisions are made on: the values before the last calibration.
     score: np.ndarray
     # The language that it was scored as: the stated one, or else the identified one.
     langs: np.ndarray
@@ -75,7 +75,7 @@ class Predictor:
         self.runs: dict[Path, Run] = {}
         source = hub.model_source(os.path.expanduser(ref))
         self.task, self._scorer, self.ensemble = self._load(source)
-        self.calibration = {} if self.ensemble else self.runs[source.folder].calibration
+        self.calibration = self.ensemble.fitted.reported if self.ensemble else self.runs[source.folder].calibration
         self.identifier = Identifier.load(self.runs)
         self.languages = {lang for run in self.runs.values() for lang in run.languages}
         self.uses_context = any(run.preparation == "context" for run in self.runs.values())

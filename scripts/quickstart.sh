@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs polarkit, trains a small multilingual encoder and a TF-IDF model, ensembles them, and scores new posts.
+# Installs polarkit, trains and ensembles a small encoder and a TF-IDF model, scores posts, and estimates shares.
 #
 #   scripts/quickstart.sh [DATA]     DATA is a folder in POLAR's layout (default: the bundled sample)
 #
@@ -31,15 +31,15 @@ step() {
 # Members must share their evaluation rows.
 common=(--task polar --data "$data" --max_eval_samples 660 --overwrite_output_dir)
 
-step "1/5 Fine-tune a small encoder" accelerate launch train.py "${common[@]}" --output_dir $out/minilm \
+step "1/7 Fine-tune a small encoder" accelerate launch train.py "${common[@]}" --output_dir $out/minilm \
     --model sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2 "${encoder_limits[@]}"
-step "2/5 Train the TF-IDF member" python train.py "${common[@]}" --output_dir $out/tfidf \
+step "2/7 Train the TF-IDF member" python train.py "${common[@]}" --output_dir $out/tfidf \
     --model tfidf --max_train_samples 20000
-step "3/5 Ensemble them" python ensemble.py $out/minilm $out/tfidf --output_dir $out/ensemble --overwrite_output_dir
-step "4/5 Score new posts" python predict.py --model $out/ensemble --input examples/new_posts.csv \
-    --keep_columns text --output $out/new_posts_scored.csv
+step "3/7 Ensemble them" python ensemble.py $out/minilm $out/tfidf --output_dir $out/ensemble --overwrite_output_dir
+step "4/7 Score new posts" python predict.py --model $out/ensemble --input examples/export.csv \
+    --keep_columns text,source,date --output $out/scored.csv
 
-printf '\n== 5/5 Load the encoder with transformers alone\n'
+printf '\n== 5/7 Load the encoder with transformers alone\n'
 python - $out/minilm <<'PYTHON'
 import sys
 
@@ -51,7 +51,12 @@ for post, labels in zip(posts, classify(posts, top_k=None, truncation=True)):
     print(post, *(f"{label['label']} {label['score']:.2f}" for label in labels[:3]), sep="\n    ")
 PYTHON
 
-printf '\nDone. See %s and %s.\n' "$PWD/$out/new_posts_scored.csv" "$PWD/$out/ensemble/report.html"
+study=("$out/scored.csv" --labels polarization --by source)
+step "6/7 Draw posts for a person to label" python scripts/sample.py "${study[@]}" --rows 30 --output $out/to_label.xlsx
+step "7/7 Estimate the share of polarized posts, from a sample that is labelled already" python scripts/shares.py \
+    "${study[@]}" --labelled examples/export_labelled.csv --output $out/shares.csv
+
+printf '\nDone. See %s and %s.\n' "$PWD/$out/shares.html" "$PWD/$out/ensemble/report.html"
 if (($# == 0)); then
     echo "The sample is tiny, model-written and model-labelled: scores on it are no benchmark."
 else

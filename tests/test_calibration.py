@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -12,14 +13,13 @@ from scipy.special import expit, logit
 import ensemble
 import polarkit
 from polarkit.data.corpus import load_corpus
-from polarkit.data.posts import Posts
-from polarkit.data.probabilities import read_probabilities
+from polarkit.data.probabilities import Probabilities, read_probabilities
 from polarkit.ensembling.calibration import calibrate
 from polarkit.ensembling.fit_data import Languages
+from polarkit.ensembling.rates import calibrated, fit_to_rates
 from polarkit.errors import UserError
 from polarkit.settings.config import DataOptions
 from polarkit.tasks import TASKS, custom_task
-from polarkit.training.calibration import calibrated, fit_labels
 
 BINARY = custom_task(("rude",))
 
@@ -75,6 +75,20 @@ def test_an_ensemble_of_raw_values_averages_the_scores(run, tmp_path):
     assert "`score_<label>`" in (run / "README.md").read_text()
 
 
+@pytest.mark.parametrize("labels", ["rude", "tone"])
+def test_an_ensemble_with_too_few_examples_to_fit_still_reports_probabilities(tmp_path, monkeypatch, labels):
+    posts(400, 0, [("eng", 0.1)]).to_csv(tmp_path / "train.csv", index=False)
+    posts(1000, 1, [("eng", 0.1)]).to_csv(tmp_path / "test.csv", index=False)
+    member = trained(tmp_path / "run", data=tmp_path, labels=labels, model="tfidf")
+    table = predicted(ensemble.ensemble([member], output_dir=tmp_path / "e"), tmp_path / "test.csv", scores=True)
+    assert table.prob_rude.mean() == pytest.approx(0.1, rel=0.25) and table.score_rude.mean() > 0.15
+    np.testing.assert_allclose(probabilities(table), probabilities(stored(tmp_path / "e")), atol=1e-6)
+    monkeypatch.setattr(ensemble, "fit_reported", lambda *_: {})
+    assert table.rude.equals(
+        predicted(ensemble.ensemble([member], output_dir=tmp_path / "f"), tmp_path / "test.csv").rude
+    )
+
+
 @pytest.mark.parametrize("damage", [None, {"rude": {"weights": [1.0], "by_language": {}}}, {"other": {}}], ids=str)
 def test_a_damaged_calibration_is_refused(run, tmp_path, damage):
     copy = shutil.copytree(run, tmp_path / "run")
@@ -88,9 +102,10 @@ def test_with_a_handful_of_held_out_rows_the_known_loss_weights_are_undone():
     truth = expit(random.normal(-4, 3, (20_000, 1)))
     gold, langs = (random.random(truth.shape) < truth).astype(np.float32), np.full(len(truth), "eng", object)
     score, tilt = expit(logit(truth) + 1.5), {"und": [1.5], "eng": [1.5]}
+    labelled = Probabilities(BINARY.labels, langs, langs, score, gold)
     for start in range(0, 100, 10):
         held = slice(start, start + 10)
-        fit = fit_labels(BINARY, langs[held], score[held], gold[held], Posts(langs, langs, langs, gold), [tilt])
+        fit = fit_to_rates(BINARY, labelled.take(held), labelled, [tilt])
         assert calibrate(BINARY, fit, score, Languages.of(langs)).mean() == pytest.approx(truth.mean(), rel=0.25)
 
 
@@ -98,9 +113,8 @@ def test_on_polar_the_mean_is_within_15_percent_for_every_label(shared_data):
     task = TASKS["polar"]
     splits = read_probabilities(shared_data / "probabilities" / "xlmr-joint")
     held_out, test = (splits[name].of_labels(task.labels) for name in ("validation", "test"))
-    targets = task.mask_unreliable(held_out.gold, held_out.langs)
-    labelled = Posts(held_out.ids, held_out.langs, held_out.ids, targets)
-    test = calibrated(task, fit_labels(task, held_out.langs, held_out.prob, targets, labelled), test)
+    held_out = replace(held_out, gold=task.mask_unreliable(held_out.gold, held_out.langs))
+    test = calibrated(task, fit_to_rates(task, held_out, held_out), test)
     gold = task.mask_unreliable(test.gold, test.langs)
     assert np.abs(np.nansum(test.prob + 0 * gold, axis=0) / np.nansum(gold, axis=0) - 1).max() < 0.15
 

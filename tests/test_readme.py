@@ -13,16 +13,32 @@ from tiny import tiny_backbone
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 
 
+def run_commands(commands):
+    for line in commands.replace("\\\n", "").splitlines():
+        script, *words = shlex.split(re.sub("^(accelerate launch|python) ", "", line))
+        importlib.import_module(script.removesuffix(".py").replace("/", ".")).main(words)
+
+
+def test_the_study_runs(tmp_path, monkeypatch):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs" / "study.md").read_text()
+    run_commands("".join(re.findall(r"```bash\n(.*?)```", page, re.S)))
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1])
+    for name in ("shares", "by_source"):
+        # Half of the bundled posts are polarized.
+        overall = pd.read_csv(f"runs/study/{name}.csv").iloc[-1]
+        assert overall.low < 0.5 < overall.high and (tmp_path / "runs" / "study" / f"{name}.html").exists()
+
+
 def test_the_commands_and_the_python_run(tmp_path, monkeypatch, capsys):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     tiny_backbone(tmp_path / re.search(r"--model (\S+/\S+)", README)[1])
     monkeypatch.chdir(tmp_path)
     setup, commands = re.findall(r"```bash\n(.*?)```", README, re.S)
     assert all((ROOT / line.split()[0]).stat().st_mode & 0o100 for line in setup.splitlines())
-    for line in commands.replace("\\\n", "").splitlines():
-        script, *words = shlex.split(re.sub("^(accelerate launch|python) ", "", line))
-        importlib.import_module(script.removesuffix(".py")).main(words)
-    assert len(pd.read_csv("runs/scored.csv")) == len(pd.read_csv("examples/new_posts.csv"))
+    run_commands(commands)
+    assert pd.read_csv("runs/shares.csv").iloc[-1][["posts", "labelled"]].tolist() == [64, 30]
     capsys.readouterr()
     exec(re.search(r"```python\n(.*?)```", README, re.S)[1])
     *_, ours, stock = capsys.readouterr().out.splitlines()

@@ -67,7 +67,11 @@ class Ensemble:
             "method": next(iter(fitted.fits)) if len(fitted.fits) == 1 else "mixed",
             "methods": fitted.methods,
             "weights": fitted.weights,
-            "calibration": {"members": fitted.member_calibration, "result": fitted.calibration},
+            "calibration": {
+                "members": fitted.member_calibration,
+                "result": fitted.calibration,
+                "reported": fitted.reported,
+            },
             "thresholds": fitted.thresholds,
             **of_methods,
             "weights_hash": weights_hash(folder),
@@ -89,5 +93,6 @@ class Ensemble:
             member_calibration=[with_current_languages(own) for own in record["calibration"]["members"]],
             calibration=with_current_languages(record["calibration"]["result"]),
             thresholds=with_current_languages(record["thresholds"]),
+            reported=record["calibration"].get("reported", {}),
         )
         return cls(fitted, record["members"])

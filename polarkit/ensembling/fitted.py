@@ -38,6 +38,8 @@ class FittedEnsemble:
     # By label.
     calibration: Calibration = field(default_factory=dict)
     thresholds: dict[str, Thresholds] = field(default_factory=dict)
+    # By label, from the values that the thresholds apply to, to the probabilities that are reported.
+    reported: Calibration = field(default_factory=dict)
 
     def combine(self, prob: np.ndarray, languages: Languages) -> np.ndarray:
         """From raw probabilities shaped (members, rows, labels)."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ class Member:
     ref: str
     folder: Path
     terms: Terms
+    # Its splits that have calibrated probabilities beside the scores, which are what `splits` holds.
+    calibrated: dict[str, Probabilities] = field(default_factory=dict)
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -54,8 +56,10 @@ def load_member(ref: str) -> Member:
         path = Path(os.path.abspath(ref))
         name = path.parent.name if path.name == "probabilities" else path.name
     # An ensemble calibrates its members itself, on all their rows at once, or averages their scores as they are.
-    splits = {split: rows.uncalibrated() for split, rows in read_probabilities(folder).items()}
-    return Member(name, task, splits, source, ref, folder, terms)
+    stored = read_probabilities(folder)
+    splits = {split: rows.uncalibrated() for split, rows in stored.items()}
+    calibrated = {split: rows for split, rows in stored.items() if rows.score is not None}
+    return Member(name, task, splits, source, ref, folder, terms, calibrated)
 
 
 def load_members(refs: Sequence[str]) -> list[Member]:

@@ -100,6 +100,12 @@ class Fit(Struct):
         return alike and len(self.weights) in counts and max(widths, default=0) <= len(self.weights)
 
 
+def _require_scalings(by_label: dict[str, Fit], labels: Sequence[str]) -> None:
+    for label, fit in by_label.items():
+        sound = fit.has_weights(2) and not fit.temperature
+        require(label in labels and sound, "a calibration is incomplete, or for another label")
+
+
 class RunRecord(CommonRecord, kw_only=True):
     """run.json. `models.runs.Run` says what the fields mean."""
 
@@ -122,9 +128,7 @@ class RunRecord(CommonRecord, kw_only=True):
         listed = 1 + len({found[0] for name in self.files if (found := re.match(r"folds/\d+/", name))})
         require(self.folds == listed, f"it counts {self.folds} folds, but lists the files of {listed}")
         require(self.calibration is not None or self.format_version < 3, "it has no calibration")
-        for label, fit in (self.calibration or {}).items():
-            sound = fit.has_weights(2) and not fit.temperature
-            require(label in self.labels and sound, "a calibration is incomplete, or for another label")
+        _require_scalings(self.calibration or {}, self.labels)
 
 
 class Pin(Struct):
@@ -150,10 +154,11 @@ class Thresholds(Struct):
 
 
 class Calibrations(Struct):
-    """By label, for each member and for their combination."""
+    """By label, for each member, for their combination, and after the decisions."""
 
     members: list[dict[str, Fit]]
     result: dict[str, Fit]
+    reported: dict[str, Fit] = {}
 
 
 class EnsembleRecord(CommonRecord, kw_only=True):
@@ -181,6 +186,7 @@ class EnsembleRecord(CommonRecord, kw_only=True):
         by_member: list[Sequence[Any]] = [*self.weights.values(), self.calibration.members]
         require(all(len(values) == members for values in by_member), "its fitted values are not one for each member")
 
+        _require_scalings(self.calibration.reported, task.labels)
         calibrations = [*self.calibration.members, self.calibration.result]
         by_label: list[dict[str, Any]] = [*calibrations, self.thresholds]
         taken = {label for member in self.members for label in member.labels}

@@ -8,12 +8,11 @@ import numpy as np
 from polarkit.data.corpus import Corpus
 from polarkit.data.posts import Posts, concatenate
 from polarkit.data.probabilities import Probabilities
+from polarkit.ensembling.rates import Tilt
 
 # A key of `FoldResult.prob`, for the fold's own training rows. Models that each left some out have scored them, and
 # the rest are NaN.
 CROSS_FITTED = "cross-fitted"
-# By language, what a network's loss weights and its shift add to each label's logit. UNKNOWN_LANGUAGE has the mean.
-Tilt = dict[str, list[float]]
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,13 @@
 import sys
 from collections.abc import Sequence
 
+import numpy as np
+
 import polarkit
-from polarkit.data.probabilities import SPLITS, write_probabilities
+from polarkit.data.posts import Posts
+from polarkit.data.probabilities import SPLITS, Probabilities, joined, write_probabilities
+from polarkit.ensembling.calibration import Calibration
+from polarkit.ensembling.rates import calibrated, fit_to_rates
 from polarkit.evaluation.intervals import estimate_splits
 from polarkit.models.runs import Run
 from polarkit.reports.cards import write_run_card
@@ -12,8 +17,7 @@ from polarkit.reports.mistakes import write_errors
 from polarkit.reports.page import write_report
 from polarkit.storage.files import write_json
 from polarkit.storage.records import terms_of, weights_hash
-from polarkit.training.calibration import calibrated, fit_run_calibration
-from polarkit.training.folds import FoldResult, average_folds
+from polarkit.training.folds import CROSS_FITTED, FoldResult, average_folds
 from polarkit.training.plan import TrainingPlan
 from polarkit.training.workspace import Workspace
 
@@ -27,7 +31,7 @@ def write_records(
     versions = {name: str(sys.modules[name].__version__) for name in LIBRARIES if name in sys.modules}
     plan.identifier.save(draft)
     scores = average_folds(corpus, plan.folds, results)
-    calibration = fit_run_calibration(plan, scores, results)
+    calibration = _calibration(plan, scores, results)
     splits = {name: calibrated(task, calibration, split) for name, split in scores.items()}
     run = Run(
         kind=plan.kind.name,
@@ -59,3 +63,21 @@ def write_records(
     write_report(draft / "report.html", task, f"Run: {workspace.path.resolve().name}", splits, metrics)
     write_errors(draft, task, corpus.labelled, splits, config.group_column)
     workspace.seal(run.to_json())
+
+
+def _calibration(plan: TrainingPlan, scores: dict[str, Probabilities], results: Sequence[FoldResult]) -> Calibration:
+    """Test rows play no part, and nor do extra rows, which are no random sample."""
+    corpus = plan.corpus
+
+    def with_targets(posts: Posts, prob: np.ndarray) -> Probabilities:
+        return Probabilities(plan.task.labels, posts.ids, posts.langs, prob, plan.labels(posts))
+
+    held_out = {name: scores[name].prob for name in ("train", "validation") if name in scores}
+    if CROSS_FITTED in results[0].prob:
+        held_out["train"] = results[0].prob[CROSS_FITTED][: len(corpus.train)]
+    return fit_to_rates(
+        plan.task,
+        joined([with_targets(getattr(corpus, name), prob) for name, prob in held_out.items()]),
+        joined([with_targets(posts, posts.gold) for posts in (corpus.train, corpus.validation)]),
+        [result.tilt for result in results if result.tilt],
+    )

@@ -12,6 +12,7 @@ from accelerate import Accelerator
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, language_rows
 from polarkit.data.probabilities import Probabilities
 from polarkit.distributed import gather_rows, log_main, on_main, shard_indices
+from polarkit.ensembling.rates import Tilt
 from polarkit.errors import UserError
 from polarkit.models.fast import cpu, cuda_graphs
 from polarkit.models.neural.backend import TorchBackend
@@ -23,7 +24,7 @@ from polarkit.models.neural.seeding import CPU, seed_device
 from polarkit.training import embeddings, head, lora
 from polarkit.training.accelerator import precision_of
 from polarkit.training.base_rates import fit_shift, rare_sides, shifted
-from polarkit.training.folds import FoldSpec, Tilt, held_out_posts, scored_posts
+from polarkit.training.folds import FoldSpec, held_out_posts, scored_posts
 from polarkit.training.losses import Loss, positive_weights, row_loss_weights
 from polarkit.training.mlm import MlmMasking
 from polarkit.training.plan import TrainingPlan

@@ -1,4 +1,4 @@
-"""A run's calibration: from the scores that decide at 0.5 to probabilities, whose mean is the label's rate.
+"""Calibration that holds on few rows: from scores to probabilities whose mean is the label's rate.
 
 Each label gets `b + a * logit(score) + offset[language]`. The fit starts from undoing what training is known to have
 added to the logits. The slope then comes from the held-out labels. So does the level, as far as there are enough of
@@ -10,15 +10,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, concatenate
+from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.data.probabilities import Probabilities
 from polarkit.ensembling.calibration import MIN_EXAMPLES, Calibration, calibrate
 from polarkit.ensembling.fit_data import Languages
 from polarkit.ensembling.multilevel import MultilevelFit, fit_multilevel, logit
+from polarkit.evaluation.metrics import decisions_of
 from polarkit.tasks import Task
-from polarkit.training.folds import CROSS_FITTED, FoldResult, Tilt
-from polarkit.training.plan import TrainingPlan
 
+# By language, what a network's loss weights and its shift add to each label's logit. UNKNOWN_LANGUAGE has the mean.
+Tilt = dict[str, list[float]]
 # Held-out rows that point the wrong way by chance must neither invert the model nor flatten it.
 MIN_SLOPE = 0.1
 SLOPE_PENALTY, WEAK_PENALTY, LANGUAGE_PENALTY = 1.0, 0.01, 0.25
@@ -27,45 +28,28 @@ SLOPE_PENALTY, WEAK_PENALTY, LANGUAGE_PENALTY = 1.0, 0.01, 0.25
 WELL_LEARNT, TRUSTED_PENALTY = 1000, 4.0
 
 
-def fit_run_calibration(
-    plan: TrainingPlan, splits: dict[str, Probabilities], results: Sequence[FoldResult]
+def fit_to_rates(
+    task: Task, held_out: Probabilities, labelled: Probabilities, tilts: Sequence[Tilt] = ()
 ) -> Calibration:
-    """`splits` hold the models' scores. Test rows play no part."""
-    corpus = plan.corpus
-    held_out = [(getattr(corpus, name), splits[name].prob) for name in ("train", "validation") if name in splits]
-    if CROSS_FITTED in results[0].prob and "train" not in splits:
-        held_out.append((corpus.train, results[0].prob[CROSS_FITTED][: len(corpus.train)]))
-    posts, scores = concatenate([own for own, _ in held_out]), np.concatenate([own for _, own in held_out])
-    labelled = concatenate([corpus.train, corpus.validation])
-    tilts = [result.tilt for result in results if result.tilt]
-    return fit_labels(plan.task, posts.langs, scores, plan.labels(posts), _with_gold(plan, labelled), tilts)
-
-
-def fit_labels(
-    task: Task, langs: np.ndarray, scores: np.ndarray, targets: np.ndarray, labelled: Posts, tilts: Sequence[Tilt] = ()
-) -> Calibration:
-    """From held-out rows' languages, scores and targets. `labelled` are all the labelled rows, held out or not."""
-    everywhere = Languages.of(np.concatenate([langs, labelled.langs]))
-    own, others = everywhere.take(np.arange(len(langs))), everywhere.take(np.arange(len(langs), len(everywhere.codes)))
+    """`held_out` has scores as its `prob`, and targets as its `gold`. Of `labelled`, only the gold's rates are used."""
+    scores, targets, count = held_out.prob, held_out.gold, len(held_out)
+    everywhere = Languages.of(np.concatenate([held_out.langs, labelled.langs]))
+    own, others = everywhere.take(np.arange(count)), everywhere.take(np.arange(count, len(everywhere.codes)))
     order = np.argsort(own.codes, kind="stable")
     calibration = {}
     for column, label in enumerate(task.labels):
         rows = order[~np.isnan(scores[order, column] + targets[order, column])]
         if len(rows):
-            held_out = own.take(rows), logit(scores[rows, column]), targets[rows, column].astype(np.float64)
+            known = own.take(rows), logit(scores[rows, column]), targets[rows, column].astype(np.float64)
             tilt = _mean_tilt(tilts, column, everywhere.names)
-            calibration[label] = _fit_label(*held_out, _totals(others, labelled.gold[:, column]), tilt)
+            calibration[label] = _fit_label(*known, _totals(others, labelled.gold[:, column]), tilt)
     return calibration
 
 
 def calibrated(task: Task, calibration: Calibration, split: Probabilities) -> Probabilities:
-    """A split of scores as the run stores it: with probabilities, and with the scores' own decisions."""
+    """A split of scores as it is stored: with probabilities, and with the scores' own decisions."""
     prob = calibrate(task, calibration, split.prob, Languages.of(split.langs)).astype(np.float32)
-    return replace(split, prob=prob, score=split.prob, pred=task.decide(split.prob))
-
-
-def _with_gold(plan: TrainingPlan, posts: Posts) -> Posts:
-    return replace(posts, gold=plan.labels(posts))
+    return replace(split, prob=prob, score=split.prob, pred=decisions_of(task, split))
 
 
 def _totals(languages: Languages, targets: np.ndarray) -> np.ndarray:
