@@ -40,13 +40,13 @@ def make_sample(config: SampleConfig) -> pa.Table:
     from polarkit.data.writer import check_whole_output, write_whole
     from polarkit.study.design import chances, draw
     from polarkit.study.scored import open_scored
-    from polarkit.study.sheet import check_replaceable, make_sheet
+    from polarkit.study.sheet import check_replaceable, is_untouched, make_sheet
 
     if config.scored is None:
         raise UserError("A sample needs a scored table. Give the one that predict.py wrote.")
     if config.output:
         check_whole_output(config.output, [config.scored])
-        check_replaceable(config.output, config.by)
+        check_replaceable(config.output, lambda table: is_untouched(table, config.by))
     with open_scored(config.scored, config.labels, config.by, config) as scored:
         if "text" not in scored.has:
             raise UserError(
@@ -62,7 +62,7 @@ def make_sample(config: SampleConfig) -> pa.Table:
             sheet = make_sheet(scored, pick(scored, rows, random), None)
         else:
             chance = chances(scored.prob, groups, rows)
-            drawn = draw(scored.prob, groups, chance, random)
+            drawn = random.permutation(draw(scored.prob, groups, chance, random))
             sheet = make_sheet(scored, drawn, chance[drawn])
             if (count := len(scored.groups.keys)) > 1 and rows < min(FEW_IN_A_GROUP * count, len(scored)):
                 log.warning("note: %s rows are few for %s groups, so their own intervals will be wide.", rows, count)

@@ -36,8 +36,9 @@ log = logging.getLogger("polarkit.shares")
 def make_shares(config: SharesConfig) -> pa.Table:
     from polarkit.data.writer import check_not_input, check_whole_output, write_whole
     from polarkit.study.answers import no_answers, read_answers
-    from polarkit.study.findings import find_shares, shares_table
+    from polarkit.study.findings import COLUMNS, find_shares, shares_table
     from polarkit.study.scored import open_scored
+    from polarkit.study.sheet import check_replaceable
     from polarkit.study.summary import caveats
 
     if config.scored is None:
@@ -48,6 +49,7 @@ def make_shares(config: SharesConfig) -> pa.Table:
         inputs = [config.scored, *config.labelled]
         check_whole_output(config.output, inputs)
         check_not_input(config.output.with_suffix(".html"), inputs)
+        check_replaceable(config.output, lambda table: tuple(table.header[-len(COLUMNS) :]) == COLUMNS)
     # A spreadsheet may have saved the sample in its own way, but the scored table is as predict.py wrote it.
     as_scored = ReadOptions(text_column=config.text_column, id_column=config.id_column)
     with open_scored(config.scored, config.labels, config.by, as_scored) as scored:

@@ -109,6 +109,16 @@ def test_with_a_handful_of_held_out_rows_the_known_loss_weights_are_undone():
         assert calibrate(BINARY, fit, score, Languages.of(langs)).mean() == pytest.approx(truth.mean(), rel=0.25)
 
 
+def test_a_few_stray_rows_do_not_set_the_level_of_unseen_languages():
+    random = np.random.default_rng(0)
+    score, langs = random.beta(1, 3, (1205, 1)), np.array(["eng"] * 1200 + ["deu"] * 5, object)
+    rows = Probabilities(
+        BINARY.labels, langs, langs, score, (random.random(score.shape) < score) * (langs == "eng")[:, None] * 1.0
+    )
+    unseen = calibrate(BINARY, fit_to_rates(BINARY, rows, rows), score, Languages.of(np.full(1205, "fra")))
+    assert unseen.mean() == pytest.approx(rows.gold.mean(), rel=0.02)
+
+
 def test_on_polar_the_mean_is_within_15_percent_for_every_label(shared_data):
     task = TASKS["polar"]
     splits = read_probabilities(shared_data / "probabilities" / "xlmr-joint")

@@ -29,6 +29,9 @@ STYLES = (
     *("%Y-%m-%d", "%Y-%m-%dT%H:%M:%S.000Z", "%Y-%m-%d %H:%M:%S-05:00", "%Y/%m/%d", "%Y%m%d", "%Y%m%dT%H%M%SZ"),
     *("%a %b %d %H:%M:%S +0000 %Y", "%a, %d %b %Y %H:%M:%S GMT", "%B %d, %Y at %I:%M %p", "%Y-%m-%d %H:%M:%S EST"),
     *("%d/%m/%Y %H:%M", "%-m/%-d/%y %-I:%M %p", "%d.%m.%Y", "%d-%b-%y"),
+    *("%a %d/%m/%Y", "%d/%m/%Y - %H:%M", "%A, %d.%m.%Y %H:%M Uhr", "%d/%m/%Y %Hh%M", "%d %m %Y", "%d/%m/%Y %-I %p"),
+    *("%Y%m%d%H", "%Y%m%d%H%M", "%Y%m%d%H%M%S", "%-I:%M %p · %b %d, %Y", "%Y年%-m月%-d日", "%d/%b/%Y:%H:%M:%S +0000"),
+    "%a %b %d %Y %H:%M:%S GMT+0200 (CEST)",
 )
 COLUMNS = {
     **{style: TIMES.dt.strftime(style) for style in STYLES},
@@ -49,7 +52,7 @@ def test_dates_in_any_style_and_format_fall_into_the_periods_that_pandas_finds(s
 
 
 def test_months_years_and_blanks():
-    assert of(["2024-03", "2024-03-31", None, " ", "NaT"], "date:month") == ["2024-03"] * 2 + ["(blank)"] * 3
+    assert of(["202403", "2024-03-31", None, "(blank)", "NaT"], "date:month") == ["2024-03"] * 2 + ["(blank)"] * 3
     assert of([2024.0, None], "Date:Year") == ["2024", "(blank)"]
     assert of(["03/04/2024"], "date:year") == ["2024"]
     assert of(["03.04.2024"], "date:month") == ["2024-04"]
@@ -62,6 +65,7 @@ def test_months_years_and_blanks():
         (["13/04/2024", "04/13/2024"], "date:month", "row 1.*has 13/04/2024, but.*row 2"),
         (["2024-03"], "date:week", "not a date that tells the week"),
         (["March 3"], "date:month", "not a date"),
+        (["24-03-31"], "date:month", "not a date"),
         (["45321"], "date:month", "not a date"),
         (["yesterday"], "date:day", "not a date"),
         (["2024-03-01"], "date:fortnight", "day, week, month, year"),

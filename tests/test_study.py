@@ -89,6 +89,8 @@ def test_blanks_that_mean_no_are_refused_until_the_user_says_so():
     with pytest.raises(UserError, match=r"only yeses and blanks.*--blank_is_zero"):
         shares(SCORED, only_yes)
     pd.testing.assert_frame_equal(shares(SCORED, only_yes, by="source", blank_is_zero=True), CLEAN)
+    with pytest.raises(UserError, match="only yeses and blanks after its first rows"):
+        shares(SCORED, pd.concat([LABELLED[:8], only_yes[8:]]))
     # The labeller asked the second question only where the first answer was yes.
     second = LABELLED.assign(threat=(LABELLED.index % 2).where(LABELLED.toxic == 1))
     with pytest.raises(UserError, match="whether 'threat' is blank depends on the answer for 'toxic'"):
@@ -107,6 +109,48 @@ def test_a_second_round_narrows_the_interval_in_one_file_or_two():
         shares(SCORED, [first, second.assign(toxic=second.toxic.where(~second.id.isin(first.id)))]), both
     )
     pd.testing.assert_frame_equal(shares(SCORED, [first, first]), shares(SCORED, first))
+
+
+def test_a_sample_that_was_shared_among_labellers_is_still_one_round():
+    parts = [own for _, own in LABELLED.groupby("source")]
+    pd.testing.assert_frame_equal(shares(SCORED, parts), shares(SCORED, LABELLED))
+    pd.testing.assert_frame_equal(shares(SCORED, pd.concat(parts)), shares(SCORED, LABELLED))
+
+
+def test_a_sample_that_stands_for_only_some_posts_is_refused_unless_by_tells_which(caplog):
+    early = SCORED.assign(part=np.where(SCORED.index < 3000, "early", "late"))
+    whole, half = (answered(sample(posts, 300, seed=1), GOLD) for posts in (early, early[:3000]))
+    for labelled in (half, [whole, half]):
+        with pytest.raises(UserError, match="no random sample"):
+            shares(early, labelled)
+        assert holds(shares(early, labelled, by="part"), GOLD.mean())
+    with pytest.raises(UserError, match="no random sample"):
+        shares(SCORED, answered(SCORED.nlargest(100, "prob_toxic"), GOLD))
+    with pytest.raises(UserError, match="has another text"):
+        shares(SCORED.assign(text="another export"), LABELLED)
+    caplog.clear()
+    assert holds(shares(SCORED, whole[:150]), GOLD.mean()) and "do not add up" in caplog.text
+
+
+def test_a_small_group_whose_many_rows_are_all_blank_may_have_any_share():
+    rare, gold = study(6000, rate=0.01)
+    gold = np.where(rare.source == "small", 1, gold)
+    labelled = answered(sample(rare, 300, by="source"), gold)
+    found = shares(rare, labelled.assign(toxic=labelled.toxic.where(labelled.source != "small")), by="source")
+    assert found.high.iloc[-1] > 0.025 > found.share.iloc[-1] and holds(found, gold.mean())
+
+
+def test_copies_of_a_text_without_ids_go_to_their_own_dates():
+    scored = SCORED.sort_values("date").assign(text=lambda rows: rows.text.where(rows.index % 3 > 0, "RT viral 0"))
+    plain = answered(scored.sample(300, random_state=0), GOLD)
+    wanted = plain.groupby(plain.date.str[:7]).size().tolist()
+    assert shares(scored, plain[["text", "date", "toxic"]], by="date:month").labelled[:6].tolist() == wanted
+    assert shares(scored, plain[["text", "toxic"]], by="date:month").labelled[:6].max() < 75
+
+
+def test_a_sample_is_shuffled_even_if_its_ids_are_all_alike():
+    sheet = sample(SCORED.assign(id="NA"), 300)
+    assert abs(np.corrcoef(SCORED.set_index("text").prob_toxic[sheet.text], sheet.index)[0, 1]) < 0.2
 
 
 def test_a_plain_random_sample_needs_only_ids_or_texts_and_a_census_is_exact():
@@ -168,6 +212,8 @@ def test_answers_are_never_overwritten(tmp_path):
         sample(SCORED, 20, by="source", output=path)
     with pytest.raises(UserError, match="would replace the input"):
         shares(SCORED, path, output=path)
+    with pytest.raises(UserError, match="may hold someone's answers"):
+        shares(SCORED, output=path)
     assert path.read_bytes() == before
 
 
@@ -182,7 +228,9 @@ def test_exclusive_classes_add_up_to_one_however_they_are_marked():
     found = shares(scored, ones, by="source")
     np.testing.assert_allclose(found.groupby("source", dropna=False).share.sum(), 1)
     assert all(holds(own, (gold == name).mean()) for name, own in found.groupby("label"))
-    pd.testing.assert_frame_equal(shares(scored, sheet[["id", "chance"]].assign(tone=named), by="source"), found)
+    pd.testing.assert_frame_equal(shares(scored, sheet.assign(tone=named), by="source"), found)
+    only_a = sheet.assign(a=0)
+    assert shares(scored, only_a).iloc[0].equals(shares(scored, only_a, labels="a").iloc[0])
     with pytest.raises(UserError, match="exactly one of a, b, c"):
         shares(scored, ones.assign(a=1))
 

@@ -12,6 +12,7 @@ import numpy as np
 from polarkit.data.annotators import has_label, voted_labels
 from polarkit.data.copies import copy_groups
 from polarkit.data.formats import ROWS_PER_CHUNK
+from polarkit.data.headers import picked_rows
 from polarkit.data.ids import given_ids
 from polarkit.data.label_formats import infer_task
 from polarkit.data.languages import normalise
@@ -211,9 +212,15 @@ def _read_splits(path: Location, task: Task | None, options: DataOptions) -> tup
 def _stated_splits(tables: Sequence[Table]) -> np.ndarray | None:
     """A single file may say in a `split` column which rows to hold out. Splitting it afresh would train on them."""
     cells = [table.cells(column) if (column := table.find("split")) else [""] * len(table) for table in tables]
-    splits = {cell: split_named_in(cell) for column in cells for cell in set(column)}
-    if not "".join(splits).strip():
+    if not any(cell.strip() for column in cells for cell in column):
         return None
+    for number, table in enumerate(tables):
+        # Picked rows that were pasted in have no split of their own.
+        if (picked := picked_rows(table)) is not None:
+            cells[number] = [
+                "train" if own and not cell else cell for cell, own in zip(cells[number], picked, strict=True)
+            ]
+    splits = {cell: split_named_in(cell) for column in cells for cell in set(column)}
     remedy = "Correct it, or rename the column to have the file split for you."
     for table, names in zip(tables, cells, strict=True):
         if odd := [row for row, cell in enumerate(names) if not splits[cell]]:

@@ -12,14 +12,17 @@ from polarkit.errors import UserError
 
 # How each period is named. The names sort in the order of time.
 PERIODS = {"day": "%Y-%m-%d", "week": "%G-W%V", "month": "%Y-%m", "year": "%Y"}
-# A time of day with its zone, or the same in ISO's compact form.
+# A time of day with its zone and any remark in brackets, or a time in ISO's compact form.
 _TIME = (
-    r"(,? at |[T ,]*)\d{1,2}:\d\d(:\d\d([.,]\d+)?)?[\s\x{202f}]*([AaPp]\.?[Mm]\.?)? ?([A-Z]{1,4}\b)?([+-][\d:]+)?"
-    r"|T\d{4}\S*"
+    r"(^|,? at |[T ,:_-]+)\d{1,2}[:h]\d\d(:\d\d([.,]\d+)?)?[\s\x{202f}]*([AaPp]\.?[Mm]\.?)? ?(Uhr|[A-Z]{1,4}\b)?"
+    r"([+-][\d:]+)?( ?\(.*\)| ?·)?|T\d{4}\S*"
 )
+# As in 20240331120000. Read as a Unix time, that would be in the 1970s or after 2030.
+_COMPACT = r"^((?:199|20[0-9])\d(?:0[1-9]|1[0-2])[0-3]\d)(?:\d\d){1,3}$"
 # Seconds since 1970, then any digits of milli-, micro- or nanoseconds.
 _UNIX_TIME = r"^(?P<seconds>\d{9,10}?)(?:\d{3}){0,3}(?:[.,]\d*)?$"
-_IN_FIGURES = re.compile(r"(\d{1,2})([/.-]) ?(\d{1,2})[/.-] ?(\d\d|\d{4})\.?")
+# A day and a month in figures, in either order, and then the year.
+_IN_FIGURES = re.compile(r"(?<![\d/.-])(\d{1,2})([/. -]) ?(\d{1,2})[/. -] ?(\d{4}|\d\d)(?!\d)")
 # What a date leaves out is taken from one of these, so it shows as a difference between the two readings.
 _DEFAULTS = (datetime.datetime(2001, 1, 1), datetime.datetime(2002, 3, 15))
 
@@ -34,6 +37,7 @@ def without_time(cells: pa.Array) -> pa.Array:
     if pa.types.is_floating(cells.type):
         cells = pc.floor(pc.if_else(pc.is_finite(cells), cells, None)).cast(pa.int64(), safe=False)
     cells = pc.utf8_trim_whitespace(cells.cast(pa.string()))
+    cells = pc.replace_substring_regex(cells, _COMPACT, r"\1")
     seconds = pc.struct_field(pc.extract_regex(cells, _UNIX_TIME), "seconds").cast(pa.int64())
     days = seconds.cast(pa.timestamp("s")).cast(pa.date32()).cast(pa.string())
     return pc.coalesce(days, pc.replace_substring_regex(cells, _TIME, " "))
@@ -64,10 +68,12 @@ def first_day(name: str, period: str) -> datetime.date:
 def _period_of(day: str, period: str, day_first: bool) -> str:
     if day.casefold() in ("", "na", "n/a", "nan", "nat", "null", "none"):
         return ""
-    # dateutil would read a spreadsheet's day number, such as 45321, as some date or other.
-    if day.isdecimal() and len(day) not in (4, 8):
+    day = re.sub(r"^(20\d\d)(\d\d)$", r"\1-\2", re.sub("[年月년월] ?", "-", day).rstrip("-日일"))
+    figures = _IN_FIGURES.search(day)
+    # dateutil would guess at a spreadsheet's day number, such as 45321, and at which end of 24-03-31 is the year.
+    if (day.isdecimal() and len(day) not in (4, 8)) or (figures and figures[2] == "-" and len(figures[4]) == 2):
         raise ValueError
-    swapped = day_first and bool(_IN_FIGURES.fullmatch(day))
+    swapped = day_first and bool(figures)
     names = {parser.parse(day, default=own, dayfirst=swapped).strftime(PERIODS[period]) for own in _DEFAULTS}
     if len(names) > 1:
         raise ValueError
@@ -76,7 +82,7 @@ def _period_of(day: str, period: str, day_first: bool) -> str:
 
 def _day_comes_first(days: Sequence[str], period: str, places: Sequence[str]) -> bool:
     """Whether 03/04/2024 is in April. The other dates in its column must tell."""
-    found = {row: match for row, day in enumerate(days) if (match := _IN_FIGURES.fullmatch(day))}
+    found = {row: match for row, day in enumerate(days) if (match := _IN_FIGURES.search(day))}
     day_first = [row for row, match in found.items() if int(match[1]) > 12]
     month_first = [row for row, match in found.items() if int(match[3]) > 12]
     remedy = "Write the dates as 2024-03-31."

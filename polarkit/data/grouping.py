@@ -57,7 +57,8 @@ class GroupColumn:
 
     def finish(self) -> tuple[list[str], np.ndarray]:
         """The values in order, and each row's index among them."""
-        values = periods_of(list(self.numbers), self.period, self.places) if self.period else list(self.numbers)
+        values = ["" if value == BLANK else value for value in self.numbers]
+        values = periods_of(values, self.period, self.places) if self.period else values
         ordered = {value: index for index, value in enumerate(sorted(set(values), key=_order))}
         indices = np.array([ordered[value] for value in values], np.int32)
         return [value or BLANK for value in ordered], indices[np.concatenate(self.pieces)]

@@ -12,7 +12,7 @@ import numpy as np
 
 from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.data.probabilities import Probabilities
-from polarkit.ensembling.calibration import MIN_EXAMPLES, Calibration, calibrate
+from polarkit.ensembling.calibration import MIN_EXAMPLES, Calibration, calibrate, scale
 from polarkit.ensembling.fit_data import Languages
 from polarkit.ensembling.multilevel import MultilevelFit, fit_multilevel, logit
 from polarkit.evaluation.metrics import decisions_of
@@ -26,6 +26,7 @@ SLOPE_PENALTY, WEAK_PENALTY, LANGUAGE_PENALTY = 1.0, 0.01, 0.25
 # Undoing the loss weights is right for a model that has learnt its label well. It is trusted fully from this many
 # training examples on, and then counts for about as much as 20 held-out ones.
 WELL_LEARNT, TRUSTED_PENALTY = 1000, 4.0
+SCALING_ROUNDS = 12
 
 
 def fit_to_rates(
@@ -43,6 +44,9 @@ def fit_to_rates(
             known = own.take(rows), logit(scores[rows, column]), targets[rows, column].astype(np.float64)
             tilt = _mean_tilt(tilts, column, everywhere.names)
             calibration[label] = _fit_label(*known, _totals(others, labelled.gold[:, column]), tilt)
+    if task.label_type == "exclusive" and len(calibration) == len(task.labels):
+        known = ~np.isnan(scores).any(axis=1)
+        _keep_rates(task, calibration, scores[known], own.take(known))
     return calibration
 
 
@@ -50,6 +54,17 @@ def calibrated(task: Task, calibration: Calibration, split: Probabilities) -> Pr
     """A split of scores as it is stored: with probabilities, and with the scores' own decisions."""
     prob = calibrate(task, calibration, split.prob, Languages.of(split.langs)).astype(np.float32)
     return replace(split, prob=prob, score=split.prob, pred=decisions_of(task, split))
+
+
+def _keep_rates(task: Task, calibration: Calibration, scores: np.ndarray, languages: Languages) -> None:
+    """Scaling the classes to sum to 1 moves their means, so their levels are moved until the means are back."""
+    wanted = np.array(
+        [scale(calibration[label], own, languages).mean() for label, own in zip(task.labels, scores.T, strict=True)]
+    )
+    for _ in range(SCALING_ROUNDS):
+        reached = calibrate(task, calibration, scores, languages).mean(axis=0)
+        for label, change in zip(task.labels, logit(wanted / wanted.sum()) - logit(reached), strict=True):
+            calibration[label]["weights"][0] += float(change) / 2
 
 
 def _totals(languages: Languages, targets: np.ndarray) -> np.ndarray:
@@ -84,16 +99,21 @@ def _fit_label(
     level = fit(_likely_rates(_totals(languages, targets), totals)[languages.codes], slope, 1e12)
     shared = slope * tilt[UNKNOWN_LANGUAGE]
     offsets = {name: [shared - slope * own] for name, own in tilt.items() if name != UNKNOWN_LANGUAGE}
+    # A language that has no offset gets the level of the typical row, unless such rows have set their own.
+    has_unknown = UNKNOWN_LANGUAGE in dict(languages.blocks())
+    typical = 0.0 if has_unknown else float(languages.spread(level["by_language"], [0.0]).mean())
     for name, (offset,) in level["by_language"].items():
-        offsets[name] = [offsets.get(name, [0.0])[0] + offset]
-    return {"weights": [level["weights"][0] - shared, slope], "by_language": dict(sorted(offsets.items()))}
+        offsets[name] = [offsets.get(name, [0.0])[0] + offset - typical]
+    return {"weights": [level["weights"][0] + typical - shared, slope], "by_language": dict(sorted(offsets.items()))}
 
 
 def _likely_rates(held_out: np.ndarray, labelled: np.ndarray) -> np.ndarray:
     """Each language's rate: that of its held-out rows, drawn towards that of all its rows where examples are few."""
     positives, rows = held_out
     overall = (labelled[0].sum() + 0.5) / (labelled[1].sum() + 1)
-    usual = (labelled[0] + overall) / (labelled[1] + 1)
+    # A language of a few rows is given two examples' worth of rows at the overall rate.
+    added = 2 / min(overall, 1 - overall)
+    usual = (labelled[0] + added * overall) / (labelled[1] + added)
     examples = rows * np.minimum(usual, 1 - usual)
     weight = examples / (examples + MIN_EXAMPLES)
     return weight * positives / np.maximum(rows, 1) + (1 - weight) * usual

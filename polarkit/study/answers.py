@@ -1,7 +1,6 @@
 """Filled-in samples: each row's answers, the post that it stands for, and its weight."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,14 +17,15 @@ from polarkit.errors import UserError
 from polarkit.settings.config import ReadOptions
 from polarkit.settings.values import Source
 from polarkit.study.matching import find_posts
+from polarkit.study.rounds import Part, weigh
 from polarkit.study.scored import ScoredTable, plain_strings
 from polarkit.study.sheet import CHANCE
 from polarkit.tasks import custom_task
 
-log = logging.getLogger(__name__)
-
 # Blanks that follow another label's answers by this many standard errors were not left by chance.
 SUSPECT_BLANKS = 4.0
+# Nor does a run of yeses among blanks come by chance, if it is less likely than this.
+SUSPECT_RUN = 1e-4
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,9 @@ class Answers:
     rounds: int
     # Whether any round states its chances, and so is not a plain random sample.
     has_chances: bool
+    # Whether the chances show that drawn rows are missing, or were drawn from other posts than these.
+    is_partial: bool = False
+    notes: tuple[str, ...] = ()
 
 
 def no_answers(scored: ScoredTable) -> Answers:
@@ -62,12 +65,22 @@ def read_answers(sources: Sequence[Source], scored: ScoredTable, options: ReadOp
     rows = find_posts(scored, tables, ids, texts)
 
     hashes = np.split(digests(scored.posts(rows)["id"].to_pylist()), np.cumsum(list(map(len, chances)))[:-1])
-    rounds = [own for file in zip(chances, hashes, strict=True) for own in _rounds(*file, len(scored))]
-    # Each round is a sample of all posts, and counts by its number of rows.
-    weights = np.concatenate([(1 / chance) / np.mean(1 / chance) for chance in rounds])
+    weighted = weigh([Part(*own) for own in zip(chances, hashes, strict=True)], len(scored))
     distinct, post = np.unique(rows, return_inverse=True)
-    has_chances = any(table.find(CHANCE) for table in tables)
-    return Answers(distinct, _merged(values, post), np.bincount(post, weights), len(rounds), has_chances)
+    merged = _merged(values, post)
+    has_chances = not all(np.isnan(chance).all() for chance in chances)
+    notes = tuple(_notes(tables, scored, options, disputed=post[(np.abs(values - merged[post]) > 1e-6).any(axis=1)]))
+    weights = np.bincount(post, weighted.weights)
+    return Answers(distinct, merged, weights, weighted.rounds, has_chances, weighted.is_partial, notes)
+
+
+def _notes(tables: Sequence[Table], scored: ScoredTable, options: ReadOptions, disputed: np.ndarray) -> Iterator[str]:
+    if any(table.find(f"prob_{label}") for table in tables for label in scored.labels):
+        yield "The sample has the model's columns too. If its labels are the model's own, these intervals are wrong."
+    if options.blank_is_zero and not scored.is_exclusive:
+        yield "Every blank answer counts as no, so a post or a label that the labeller never reached lowers a share."
+    if len(disputed):
+        yield f"Posts that were labelled more than once, differently, count with their mean: {len(set(disputed)):,}."
 
 
 def _ids_and_texts(table: Table, options: ReadOptions) -> tuple[pa.Array, pa.Array]:
@@ -78,14 +91,14 @@ def _ids_and_texts(table: Table, options: ReadOptions) -> tuple[pa.Array, pa.Arr
 
 
 def _chances(table: Table) -> np.ndarray:
-    """Without the column, all rows had the same chance."""
+    """NaN where there is no such column, as in a plain random sample."""
     if (picked := picked_rows(table)) is not None and picked.any():
         raise UserError(
             f"{table.place(int(picked.argmax()))} was picked --for training, because the model was unsure of it. "
             "Such posts are no random sample, so they would give wrong shares. Draw a sample --for shares."
         )
     if not (column := table.find(CHANCE)):
-        return np.ones(len(table))
+        return np.full(len(table), np.nan)
     chance = numbers_in(table, column)
     if len(wrong := np.flatnonzero(~((chance > 0) & (chance <= 1)))):
         raise UserError(
@@ -96,46 +109,40 @@ def _chances(table: Table) -> np.ndarray:
     return chance
 
 
-def _rounds(chance: np.ndarray, hashes: np.ndarray, posts: int) -> list[np.ndarray]:
-    """The chances of each round in a file. A sample comes in the order of its hashes, so a fall begins another."""
-    rounds = np.split(chance, np.flatnonzero(hashes[1:] < hashes[:-1]) + 1)
-    # A whole round stands for all the posts. If these parts do not, the file has been sorted, and stays in one piece.
-    return rounds if all(0.6 < (1 / own).sum() / posts < 1.4 for own in rounds) else [chance]
-
-
 def _file_values(tables: Sequence[Table], scored: ScoredTable, options: ReadOptions) -> np.ndarray:
     file, labels = tables[0].file, scored.labels
     present = np.array([has_label(tables[-1], label) for label in labels])
-    if not present.any():
-        return _from_class_column(tables, scored, options)
-    if tables[0].find(f"prob_{labels[0]}"):
-        log.warning("note: %s has the model's columns too. Its labels must be a person's, not the model's.", file)
+    if not any(any(table.cells(column)) for table in tables for column in filter(None, map(table.find, labels))):
+        if (classes := _from_class_column(tables, scored, options)) is not None:
+            return classes
+        if not present.any():
+            raise UserError(
+                f"{file} has no column for any of the model's labels: {listing(labels)}. "
+                f"Its columns are: {listing(tables[0].header)}. Name each column of answers for its label."
+            )
     if scored.is_exclusive:
         options = replace(options, blank_is_zero=False)
     parts = [read_columns(table, labels, refuse, options) for table in tables]
     values = np.concatenate([own.gold if own.soft is None else own.soft for own in parts]).astype(np.float64)
     values[:, ~present] = np.nan
-    if scored.is_exclusive and present.all():
+    # A class that was never marked may just be rare. If some posts have noes alone, it was not asked about.
+    untouched, only_noes = np.isnan(values).all(axis=0), np.fmax.reduce(values, axis=1) == 0
+    if scored.is_exclusive and present.all() and not (untouched.any() and only_noes.any()):
         return _one_class_each(values, tables, labels)
     _refuse_blanks_that_mean_no(values, file, labels)
     return values
 
 
-def _from_class_column(tables: Sequence[Table], scored: ScoredTable, options: ReadOptions) -> np.ndarray:
+def _from_class_column(tables: Sequence[Table], scored: ScoredTable, options: ReadOptions) -> np.ndarray | None:
     """A labeller may name each post's class in one column, as in a file for training."""
     first, classes = tables[0], set(map(canonical, scored.labels))
+    others = {"id", CHANCE, *map(canonical, scored.grouping.names)}
     for column in first.header if scored.is_exclusive else ():
-        if (
-            canonical(column) != "id"
-            and (named := set(map(canonical, first.cells(column))) - {""}) <= classes
-            and named
-        ):
+        named = set(map(canonical, first.cells(column))) - {""}
+        if named and named <= classes and canonical(column) not in others:
             task = custom_task(scored.labels, exclusive=True, column=column)
             return np.concatenate([read_named(table, task, refuse, options).gold for table in tables])
-    raise UserError(
-        f"{first.file} has no column for any of the model's labels: {listing(scored.labels)}. "
-        f"Its columns are: {listing(first.header)}. Name each column of answers for its label."
-    )
+    return None
 
 
 def _one_class_each(values: np.ndarray, tables: Sequence[Table], labels: Sequence[str]) -> np.ndarray:
@@ -155,9 +162,19 @@ def _refuse_blanks_that_mean_no(values: np.ndarray, file: str, labels: Sequence[
         name = labels[column]
         if np.nanmin(values[:, column]) == 1:
             raise UserError(f"{file}, column {name!r} has only yeses and blanks. {remedy}")
+        if _ends_in_yeses(values[:, column]):
+            raise UserError(f"{file}, column {name!r} has only yeses and blanks after its first rows. {remedy}")
         for other, answers, known in zip(labels, values.T, ~blank.T, strict=True):
             if _go_together(blank[known, column], answers[known]):
                 raise UserError(f"{file}: whether {name!r} is blank depends on the answer for {other!r}. {remedy}")
+
+
+def _ends_in_yeses(answers: np.ndarray) -> bool:
+    """As when a labeller tires of typing 0. Sorting by the answers also ends in yeses, but with no blank among them."""
+    before, after = np.split(answers, [np.flatnonzero(answers < 1)[-1] + 1])
+    yeses = np.flatnonzero(after == 1)
+    rate = (np.nansum(before) + 1) / (np.isfinite(before).sum() + 2)
+    return bool(len(yeses) and np.ptp(yeses) >= 1.5 * len(yeses) and max(rate, 0.5) ** len(yeses) < SUSPECT_RUN)
 
 
 def _go_together(blank: np.ndarray, answers: np.ndarray) -> bool:
@@ -172,7 +189,4 @@ def _merged(values: np.ndarray, post: np.ndarray) -> np.ndarray:
     """A post that was drawn twice needs only one answer. Of several, it gets the mean."""
     counts = np.stack([np.bincount(post, known) for known in ~np.isnan(values.T)], axis=1)
     totals = np.stack([np.bincount(post, column) for column in np.nan_to_num(values.T)], axis=1)
-    merged = totals / np.where(counts, counts, np.nan)
-    if disputed := len(np.unique(post[(np.abs(values - merged[post]) > 1e-6).any(axis=1)])):
-        log.warning("note: %s posts were labelled more than once, differently. Each counts with its mean.", disputed)
-    return merged
+    return totals / np.where(counts, counts, np.nan)

@@ -24,6 +24,8 @@ SLOPE_SPREAD, LEVEL_SPREAD = 0.7, 4.0
 DISTRUST = 0.4
 # A model is taken to be inverted if its opposite fits the answers better by this log-likelihood for each.
 INVERTED = 2.0
+# Each end of an interval is moved out by this many posts.
+SLACK_POSTS = 1.5
 NEWTON_STEPS, BISECTIONS, FURTHEST_SHIFT = 15, 24, 24.0
 
 
@@ -141,7 +143,9 @@ def from_counts(
 
     # The labelled posts themselves are certain, so a group that was labelled whole has its exact share.
     least, most = positives / sizes, 1 - (counts - positives) / sizes
-    values = (share, np.minimum(low, share), np.maximum(high, share))
+    # A count moves in whole posts. That matters where most of a group's likely positives were labelled.
+    slack = SLACK_POSTS / sizes[:, None]
+    values = (share, np.minimum(low, share) - slack, np.maximum(high, share) + slack)
     return *(value[:, 0].clip(least, most) for value in values), curve.slope[:, 0]
 
 

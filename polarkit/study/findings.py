@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from polarkit.data.grouping import Groups
+from polarkit.errors import UserError
 from polarkit.study.answers import Answers
 from polarkit.study.estimator import Estimate, Labelled, estimate, levels_of, wilson
 from polarkit.study.scored import ScoredTable
@@ -18,15 +19,21 @@ COLUMNS = ("label", "posts", "labelled", "share", "low", "high")
 ENOUGH_TO_WEIGH = 10
 # Groups without answers that hold this many standard errors more posts than chance would leave out were passed over.
 PASSED_OVER = 4.0
+# A sample whose mean lies this many standard errors from that of all posts was not drawn from them at random.
+UNLIKE = 4.5
+NO_RANDOM_SAMPLE = (
+    "The labelled posts are no random sample of {name}: their probabilities or their places in it differ too much from "
+    "the rest. Restore any rows or `chance` column that were deleted, and give the table that the sample was drawn "
+    "from. If it covers only some sources or dates, name that column in --by."
+)
 
 
 class Rate(NamedTuple):
-    """A precision or a recall, with its interval and the number of answers behind it."""
+    """A precision or a recall, with its interval."""
 
     value: float
     low: float
     high: float
-    answers: int
 
 
 @dataclass(frozen=True)
@@ -79,8 +86,13 @@ def _find(scored: ScoredTable, answers: Answers, groups: np.ndarray, column: int
     known, levels = ~np.isnan(answers.values[:, column]), levels_of(prob)
     labelled = Labelled(answers.rows[known], answers.values[known, column], answers.weights[known])
     sizes = np.bincount(groups) / len(groups)
-    skipped = _passed_over(sizes, groups[labelled.rows])
+    skipped = _passed_over(sizes, groups[answers.rows], known)
     labelled = replace(labelled, weights=_to_known_sizes(sizes * ~skipped, groups[labelled.rows], labelled.weights))
+    if len(labelled.rows) and (answers.is_partial or not answers.has_chances):
+        # A plain sample may well be the first rows of a shuffled table.
+        traits = [prob, np.arange(len(prob))] if answers.is_partial else [prob]
+        if any(_is_unlike(trait, ~skipped[groups], labelled) for trait in traits):
+            raise UserError(NO_RANDOM_SAMPLE.format(name=scored.name))
 
     # The posts of groups that were passed over are estimated apart, and could have any share.
     reached, *others = zip(*estimate(prob, levels, skipped[groups].astype(np.int32), labelled), strict=True)
@@ -97,13 +109,27 @@ def _find(scored: ScoredTable, answers: Answers, groups: np.ndarray, column: int
     return LabelFinding(scored.labels[column], overall, by_group, gap, *means, precision, recall)
 
 
-def _passed_over(sizes: np.ndarray, answered: np.ndarray) -> np.ndarray:
-    """The groups without answers, unless chance alone could well have left out as many posts."""
-    empty = np.bincount(answered, minlength=len(sizes)) == 0
+def _passed_over(sizes: np.ndarray, drawn: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """The groups without answers, unless chance alone could well have left them so. `drawn` gives each row's group."""
+    empty = np.bincount(drawn[known], minlength=len(sizes)) == 0
+    if not known.any():
+        return ~empty
     # Posts that the model is sure of are drawn about half as often as the average one.
-    missed = np.exp(-len(answered) * sizes / 2)
-    surplus = sizes[empty].sum() - sizes @ missed
-    return empty & (len(answered) > 0) & (surplus > PASSED_OVER * np.sqrt(sizes**2 @ (missed * (1 - missed))))
+    missed = np.exp(-known.sum() * sizes / 2)
+    if sizes[empty].sum() - sizes @ missed > PASSED_OVER * np.sqrt(sizes**2 @ (missed * (1 - missed))):
+        return empty
+    # A small group may have had many rows in the sample, all of them left blank.
+    all_blank = (1 - known.mean()) ** np.bincount(drawn, minlength=len(sizes))
+    return empty & (all_blank < 0.01 / len(sizes))
+
+
+def _is_unlike(trait: np.ndarray, among: np.ndarray, labelled: Labelled) -> bool:
+    """Whether the sample's weighted mean of a trait is far from that of the posts that it should stand for."""
+    weights, whole = labelled.weights / labelled.weights.sum(), trait[among].astype(np.float64)
+    gaps = trait[labelled.rows] - whole.mean()
+    # The sample's own scatter counts too, because one rare post can move a mean by many of the usual errors.
+    variance = max(whole.var() * (weights @ weights), weights**2 @ (gaps - weights @ gaps) ** 2)
+    return bool(abs(weights @ gaps) > UNLIKE * variance**0.5 + 1e-6)
 
 
 def _to_known_sizes(sizes: np.ndarray, answered: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -119,12 +145,15 @@ def _rate(hits: np.ndarray, weights: np.ndarray) -> Rate | None:
         return None
     value = (weights @ hits / weights.sum()).clip(0, 1)
     low, high = wilson(value, weights.sum() ** 2 / (weights @ weights))
-    return Rate(float(value), float(low), float(high), int(np.count_nonzero(weights)))
+    return Rate(float(value), float(low), float(high))
 
 
 def _adding_to_one(classes: list[Estimate]) -> Iterator[Estimate]:
     """Each class was estimated against the rest, so their shares add up to 1 only roughly."""
     total = sum(own.share for own in classes)
+    # A checked share must not give way to the model's guesses about the other classes.
+    is_checked = np.array([own.labelled > 0 for own in classes])
+    total = np.where(is_checked.all(axis=0) & (total > 0), total, 1)
     for own in classes:
         share = own.share / total
         yield own._replace(share=share, low=np.minimum(own.low, share), high=np.maximum(own.high, share))

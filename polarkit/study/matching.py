@@ -1,5 +1,7 @@
 """Finding a sample's posts in the scored table again, after a spreadsheet may have rewritten their ids."""
 
+import contextlib
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from decimal import Decimal
@@ -9,10 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from polarkit.data.label_cells import number
+from polarkit.data.grouping import GroupColumn
 from polarkit.data.tables import Table, canonical
 from polarkit.errors import UserError
 from polarkit.study.scored import ScoredTable
+
+# If more of a sample's texts than this are not those of their ids, it is a sample of something else.
+MOST_EDITED = 0.2
 
 
 class Post(NamedTuple):
@@ -38,19 +43,63 @@ def find_posts(scored: ScoredTable, tables: Sequence[Table], ids: pa.Array, text
         if len(same) == 1:
             rows[place] = same[0]
 
-    if len(unsure := np.flatnonzero(rows < 0)):
-        by_text = _posts_with(scored, "text", texts.take(unsure))
-        places = [(table, row) for table in tables for row in range(len(table))]
-        taken = set(rows.tolist())
-        for place in unsure.tolist():
-            id_, text = sampled[place]
-            # A text that matches nothing has been edited, or saved in another encoding.
-            candidates = by_text[text] or by_id[id_]
-            if not candidates or (not by_text[text] and len(candidates) > 1):
-                raise _unmatched(scored, *places[place], id_, len(candidates))
-            rows[place] = _likeliest(scored, candidates, id_, _stated_group(scored, *places[place]), taken)
-            taken.add(rows[place])
+    if not len(unsure := np.flatnonzero(rows < 0)):
+        return rows
+    by_text = _posts_with(scored, "text", texts.take(unsure))
+    places = [(table, row) for table in tables for row in range(len(table))]
+    groups = [key for table in tables for key in _stated_groups(scored, table)]
+    chooser, strangers = Chooser(scored, rows[rows >= 0]), []
+    for place in unsure.tolist():
+        id_, text = sampled[place]
+        if by_text[text]:
+            rows[place] = chooser.choose(by_text[text], id_, groups[place])
+        elif len(by_id[id_]) == 1:
+            # Its text has been edited, or saved in another encoding.
+            rows[place] = by_id[id_][0].row
+            strangers += [place] if _outline(text) != _outline(by_id[id_][0].text) else []
+        else:
+            raise _unmatched(scored, *places[place], id_, len(by_id[id_]))
+    if len(strangers) > MOST_EDITED * len(rows):
+        raise UserError(
+            f"{Table.place(*places[strangers[0]])}: this id has another text in {scored.name}, and so do "
+            f"{len(strangers) - 1:,} more. Give the table that the sample was drawn from. If the texts were translated "
+            "or edited on purpose, delete their column."
+        )
     return rows
+
+
+class Chooser:
+    """Chooses among the copies of a text."""
+
+    def __init__(self, scored: ScoredTable, taken: np.ndarray) -> None:
+        self.groups = scored.groups
+        self.keys = np.array([list(map(canonical, key)) for key in scored.groups.keys], object)
+        self.is_free = np.ones(len(scored), bool)
+        self.is_free[taken] = False
+        self.random = np.random.default_rng(0)
+        # By text: its copies' rows, ids, and ids as numbers. One text may have a great many.
+        self.copies: dict[str, tuple[np.ndarray, ...]] = {}
+
+    def choose(self, copies: list[Post], id_: str, group: tuple[str, ...]) -> int:
+        if (text := copies[0].text) not in self.copies:
+            rows, ids, _ = zip(*copies, strict=True)
+            numbers = [float(own) if own.isascii() and own.isdecimal() else np.nan for own in ids]
+            self.copies[text] = np.array(rows), np.array(ids, object), np.array(numbers)
+        places, names, values = self.copies[text]
+        value, step = _as_number(id_)
+        agreeing = (self.keys == np.array(list(map(canonical, group)), object)).sum(axis=1)[self.groups.codes[places]]
+        best = np.ones(len(places), bool)
+        for sign in (names == id_, np.abs(values - value) < step, agreeing, self.is_free[places]):
+            best &= sign == sign[best].max()
+        # The first would favour the earliest dates.
+        row = int(self.random.choice(places[best]))
+        self.is_free[row] = False
+        return row
+
+
+def _outline(text: str) -> str:
+    """What survives a wrong encoding, and a text being cut short."""
+    return re.sub("[^a-z0-9]", "", text.lower())[:20]
 
 
 def _comparable(texts: pa.Array) -> pa.Array:
@@ -68,32 +117,31 @@ def _posts_with(scored: ScoredTable, column: str, wanted: pa.Array) -> dict[str,
     return found
 
 
-def _stated_group(scored: ScoredTable, table: Table, row: int) -> list[str]:
-    columns = map(table.find, scored.grouping.names)
-    return [canonical(table.cells(column)[row]) if column else "" for column in columns]
+def _stated_groups(scored: ScoredTable, table: Table) -> list[tuple[str, ...]]:
+    """What each row's own --by cells say, as far as it has them."""
+    columns = []
+    for own in scored.grouping.columns:
+        cells = table.cells(name) if (name := table.find(own.name)) else [""] * len(table)
+        # A sample holds the period's name, and a row that was copied from the export holds the date.
+        with contextlib.suppress(UserError):
+            (column := GroupColumn(own.name, own.period)).add(table, slice(None))
+            values, indices = column.finish()
+            cells = [values[index] for index in indices]
+        columns.append(cells)
+    return list(zip(*columns, strict=True)) or [()] * len(table)
 
 
-def _likeliest(scored: ScoredTable, candidates: list[Post], id_: str, group: list[str], taken: set[int]) -> int:
-    value, step = _as_number(id_)
-
-    def likeness(post: Post) -> tuple[bool, bool, int, bool]:
-        key = scored.groups.keys[scored.groups.codes[post.row]]
-        is_near = value is not None and post.id.isdecimal() and abs(Decimal(post.id) - value) < step
-        agreeing = sum(stated == canonical(own) for stated, own in zip(group, key, strict=True))
-        return post.id == id_, is_near, agreeing, post.row not in taken
-
-    return max(candidates, key=likeness).row
-
-
-def _as_number(id_: str) -> tuple[Decimal | None, int]:
+def _as_number(id_: str) -> tuple[float, float]:
     """An id's value, and by how much rounding may have changed it. Spreadsheets keep 15 digits."""
-    if not id_[:1].isdecimal() or len(id_) > 30 or number(id_) in (None, np.inf):
-        return None, 0
+    if not re.fullmatch(r"[0-9]{1,30}([.,][0-9]+)?([eE]\+?[0-9]{1,2})?", id_):
+        return np.nan, 0
     value = Decimal(id_.replace(",", "."))
-    return value, 10 ** max(int(value.as_tuple().exponent), value.adjusted() - 14, 0)
+    return float(value), 10.0 ** max(int(value.as_tuple().exponent), value.adjusted() - 14, 0)
 
 
 def _unmatched(scored: ScoredTable, table: Table, row: int, id_: str, count: int) -> UserError:
+    if not scored.has & {"id", "text"}:
+        return UserError(f"{scored.name} has no ids or texts to join on. Name them with --id_column or --text_column.")
     if count:
         return UserError(
             f"{table.place(row)}: {count:,} posts in {scored.name} have the id {id_[:40]!r}, and no text tells which "

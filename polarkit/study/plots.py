@@ -61,6 +61,8 @@ class Plot:
     # The periods that are named under the axis, with their places.
     ticks: dict[str, float]
     left_out: int
+    # Posts that have no place in time.
+    undated: int = 0
 
     @property
     def has_unchecked(self) -> bool:
@@ -92,8 +94,9 @@ def plot(names: Sequence[str], periods: Sequence[str | None], groups: Groups, fo
             series[name].append(Mark(key[time], *own, places[key[time]]))
     every = [Panel(name, marks, length / reach) for name, marks in series.items()]
     panels = _largest(every, [sum(mark.posts for mark in panel.marks) for panel in every], MOST_PANELS)
+    undated = len(groups.codes) - sum(mark.posts for panel in every for mark in panel.marks)
     end = _axis_end([mark for panel in panels for mark in panel.marks])
-    return Plot(title, end, panels, [], ticks, len(every) - len(panels))
+    return Plot(title, end, panels, [], ticks, len(every) - len(panels), undated)
 
 
 def _largest(items: list, sizes: list[int], most: int) -> list:

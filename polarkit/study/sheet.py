@@ -1,7 +1,7 @@
 """The sample as a labeller gets it: texts and empty label columns, and nothing that the model said."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -45,16 +45,17 @@ def free_names(names: Sequence[str], taken: Sequence[str]) -> list[str]:
     return [f"input_{name}" if canonical(name) in map(canonical, taken) else name for name in names]
 
 
-def check_replaceable(path: Path, by: Sequence[str]) -> None:
-    """Hours of labelling must not be lost to a repeated command. Only an untouched sample may be replaced."""
+def is_untouched(table: Table, by: Sequence[str]) -> bool:
+    """Whether it is a sample in which nobody has written."""
     filled_by_us = {"id", "text", "lang", CHANCE, DRAWN_FOR, *map(canonical, Grouping.parse(by).names)}
+    others = (column for column in table.header if canonical(column) not in filled_by_us)
+    return CHANCE in table.header and not any(any(table.cells(column)) for column in others)
 
-    def is_untouched(table: Table) -> bool:
-        others = (column for column in table.header if canonical(column) not in filled_by_us)
-        return CHANCE in table.header and not any(any(table.cells(column)) for column in others)
 
+def check_replaceable(path: Path, is_our_own: Callable[[Table], bool]) -> None:
+    """Hours of labelling must not be lost to a slip. A command replaces only what it could have written itself."""
     if path.is_file() and path.stat().st_size:
         with contextlib.suppress(UserError):
-            if all(map(is_untouched, read_tables(str(path), ReadOptions()))):
+            if all(map(is_our_own, read_tables(str(path), ReadOptions()))):
                 return
         raise UserError(f"{path} exists, and may hold someone's answers. Choose another --output, or delete it first.")

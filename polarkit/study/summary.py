@@ -40,6 +40,12 @@ def caveats(answers: Answers, findings: Sequence[LabelFinding]) -> Iterator[str]
         )
     if not checked:
         return
+    yield from answers.notes
+    if answers.is_partial:
+        yield (
+            "The sample's chances do not add up to these posts. That is harmless if rows that nobody reached were "
+            "deleted. But if it was drawn from another table, or lacks some sources or dates, the shares are wrong."
+        )
     if not answers.has_chances:
         yield "The sample has no chance column, so it is taken to be a plain random sample of all these posts."
     if (fewest := min(own.overall.labelled[0] for own in checked)) < len(answers.rows):
