@@ -84,7 +84,7 @@ def test_a_taught_model_is_shifted_to_the_wanted_counts(seed, exclusive):
     logits = random.normal(size=(1000, 4)) + random.normal(size=4)
     prob = softmax(logits, axis=1) if exclusive else expit(logits)
     flags = np.eye(4)[random.choice(4, 1000, p=[0.6, 0.2, 0.15, 0.05])]
-    shift = fit_shift(task, lambda shift: shifted(task, prob, shift), flags, np.zeros(4), taught=True)
+    shift = fit_shift(task, lambda shift: shifted(task, prob, shift), flags, np.zeros(4), skewed=True)
     np.testing.assert_allclose(task.decide(shifted(task, prob, shift)).sum(axis=0), flags.sum(axis=0), atol=12)
 
 

@@ -143,6 +143,14 @@ def test_picked_rows_are_trained_on_and_never_held_out(tmp_path, options, capsys
     assert set(again.extra.ids) == set(picked.id) and len(again.train) == read(run, "run")["data"]["rows"]["train"]
 
 
+def test_picked_negatives_that_look_positive_do_not_starve_a_label(tmp_path):
+    lookalikes = posts(500, 1, [("eng", 1)]).assign(rude=(np.arange(500) % 4 == 0).astype(int), drawn_for="training")
+    pd.concat([posts(600, 0, [("eng", 0.25)]), lookalikes]).to_csv(tmp_path / "train.csv", index=False)
+    posts(1000, 2, [("eng", 0.25)]).to_csv(tmp_path / "test.csv", index=False)
+    run = trained(tmp_path / "run", data=tmp_path, labels="rude", model="tfidf")
+    assert stored(run).pred_rude.mean() == pytest.approx(0.25, abs=0.05)
+
+
 def test_picked_rows_give_away_no_held_out_group_and_cannot_stand_alone(tmp_path):
     random, picked = posts(200, 0), posts(100, 1).assign(drawn_for="training")
     pd.concat([random, picked]).assign(thread=np.arange(300) % 50).to_csv(tmp_path / "posts.csv", index=False)

@@ -3,6 +3,7 @@
 They hold runs on examples/sample, which is model-written and model-labelled, a stacked ensemble, and the tables that
 predict.py wrote for posts.csv. The HTML pages are left out. Each polar-stack is a record alone, with what it gave.
 format2/every-kind is from release 0.3.0: a run of each kind, an ensemble of each method, and an interrupted run.
+format3 is from release 0.6.0: a calibrated run and an ensemble of it, with their tables under --scores.
 """
 
 import shutil
@@ -50,10 +51,10 @@ def test_a_run_that_an_earlier_release_began_is_continued(every_kind, capsys):
     assert weight_gap(run, every_kind / "transformer") < 1e-3
 
 
-@pytest.mark.parametrize(("version", "name"), [(1, "run"), (1, "ensemble"), (2, "probe")])
+@pytest.mark.parametrize(("version", "name"), [(1, "run"), (1, "ensemble"), (2, "probe"), (3, "run"), (3, "ensemble")])
 def test_it_predicts_what_it_did(tmp_path, version, name):
     folder = shutil.copytree(FROZEN.with_name(f"format{version}"), tmp_path / "copy")
-    table = predicted(folder / name, FROZEN / "posts.csv")
+    table = predicted(folder / name, FROZEN / "posts.csv", scores=version >= 3 or None)
     pd.testing.assert_frame_equal(table, pd.read_csv(folder / f"{name}.csv"), check_dtype=False, atol=1e-5)
 
 

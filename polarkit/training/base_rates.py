@@ -1,7 +1,8 @@
 """Moving a model's logits so that 0.5 flags about as many rows as it should.
 
 A model that has seen few positives is rarely half sure of a new one, and so flags almost nothing. One that balances
-its classes on a teacher's soft targets flags far too much. Both faults show on rows that the model has not trained on.
+its classes on a teacher's soft targets flags far too much, and one that learnt from picked rows, whose negatives look
+like positives, flags too little. These faults show on rows that the model has not trained on.
 """
 
 from collections.abc import Callable
@@ -32,19 +33,20 @@ def rare_sides(task: Task, targets: np.ndarray) -> np.ndarray:
 
 
 def fit_shift(
-    task: Task, score: Callable[[np.ndarray], np.ndarray], flags: np.ndarray, sides: np.ndarray, taught: bool = False
+    task: Task, score: Callable[[np.ndarray], np.ndarray], flags: np.ndarray, sides: np.ndarray, skewed: bool = False
 ) -> np.ndarray:
     """What to add to each label's logit. `score` gives held-out rows' probabilities under such a shift.
 
     `flags` says which of those rows should be flagged, but only their number is used. A rare side is moved where it is
-    starved. A `taught` model is also moved wherever there are enough flags to go by.
+    starved. A `skewed` model, which learnt from a teacher or from picked rows, is also moved wherever there are enough
+    flags to go by.
     """
     shift, known = np.zeros(len(task.labels)), ~np.isnan(flags)
     wanted, rows = np.nansum(flags, axis=0).round().astype(int), known.sum(axis=0)
     margins = _margins(task, score(shift))
     flagged = ((margins >= 0) & known).sum(axis=0)
     moved = np.where(sides < 0, is_starved(rows - flagged, rows - wanted), (sides > 0) & is_starved(flagged, wanted))
-    if taught:
+    if skewed:
         moved |= np.minimum(wanted, rows - wanted) >= MIN_EXAMPLES
     moved &= margins.std(axis=0) > LEAST_SPREAD
     if task.label_type == "exclusive":

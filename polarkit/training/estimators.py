@@ -46,8 +46,10 @@ def fit_estimator(
         return _cross_fitted(lambda *own: kind.fit_like(model, examples(*own)), posts, targets)
 
     held_out = held_out_posts(plan.corpus, fold)
-    shift, sides = fold.shift, rare_sides(task, flags)
-    if shift is None and (plan.teacher or (tune_for_threshold and sides.any())):
+    picked = posts.column("picked")
+    shift, sides = fold.shift, rare_sides(task, flags[~picked])
+    skewed = bool(plan.teacher or (tune_for_threshold and picked.any()))
+    if shift is None and (skewed or (tune_for_threshold and sides.any())):
         trials = [(model, held_out, task.mask_unreliable(held_out.gold, held_out.langs))]
         if plan.teacher or len(held_out) < ENOUGH_ROWS:
             trials = [(own, posts.take(rows), flags[rows]) for own, rows in inner_folds()] or trials
@@ -56,7 +58,7 @@ def fit_estimator(
             return np.concatenate([score(own.shifted(shift), rows) for own, rows, _ in trials])
 
         wanted = np.concatenate([own for _, _, own in trials])
-        shift = fit_shift(task, held_out_prob, wanted, sides, taught=bool(plan.teacher)).tolist()
+        shift = fit_shift(task, held_out_prob, wanted, sides, skewed).tolist()
 
     def finished(estimator: Estimator) -> Estimator:
         return estimator.shifted(np.array(shift)) if shift else estimator

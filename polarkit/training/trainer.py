@@ -151,11 +151,12 @@ class NetworkTrainer:
 
     def _base_rate_shift(self) -> list[float] | None:
         plan, held_out = self.plan, held_out_posts(self.plan.corpus, self.fold)
-        sides = rare_sides(plan.task, plan.labels(self.fold.train))
-        if not sides.any() or not len(held_out):
+        picked = self.fold.train.column("picked")
+        sides, skewed = rare_sides(plan.task, plan.labels(self.fold.train)[~picked]), bool(picked.any())
+        if not (sides.any() or skewed) or not len(held_out):
             return None
         prob = self._score(held_out)
-        return fit_shift(plan.task, partial(shifted, plan.task, prob), plan.labels(held_out), sides).tolist()
+        return fit_shift(plan.task, partial(shifted, plan.task, prob), plan.labels(held_out), sides, skewed).tolist()
 
     def _score(self, posts: Posts) -> np.ndarray:
         tokens = self.tokens.of(posts.take(shard_indices(len(posts))))
