@@ -186,12 +186,14 @@ def _bound(sums: Sums, curve: Curve, share: np.ndarray, excess: np.ndarray, side
     What a sample misses is likeliest to lie where the model does not expect it, since those posts are drawn least. So
     the curve also flattens as it moves, by as much as its slope is in doubt.
     """
+    # The curve's two numbers were fitted on these answers, which hides some variance where both answers are common.
+    inflation = 1 + 2 * 4 * share * (1 - share) / np.maximum(sums.worth, 30)
     inside, outside = np.full(share.shape, -side * FURTHEST_SHIFT), np.full(share.shape, side * FURTHEST_SHIFT)
     for _ in range(BISECTIONS):
         shift = (inside + outside) / 2
         prob = curve.at(shift, 1 + DISTRUST * curve.slope_error * np.maximum(side * shift, 0))
         supposed, spread = _total(sums.posts * prob), prob * (1 - prob)
-        variance = _total(sums.squares * spread) + excess + 1e-18
+        variance = inflation * _total(sums.squares * spread) + excess + 1e-18
         # A count of rare answers has a long tail on one side. Without this, one lucky find would rule out the truth.
         skew = np.maximum(-side * _total(sums.cubes * spread * (1 - 2 * prob)) / variance, 0) / 3
         holds = side * (supposed - share) <= Z * np.sqrt(variance) + skew
