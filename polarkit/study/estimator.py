@@ -186,8 +186,9 @@ def _bound(sums: Sums, curve: Curve, share: np.ndarray, excess: np.ndarray, side
     What a sample misses is likeliest to lie where the model does not expect it, since those posts are drawn least. So
     the curve also flattens as it moves, by as much as its slope is in doubt.
     """
-    # The curve's two numbers were fitted on these answers, which hides some variance where both answers are common.
-    inflation = 1 + 2 * 4 * share * (1 - share) / np.maximum(sums.worth, 30)
+    # The curve's two numbers were fitted on these answers, which hides some variance where the curve is unsure.
+    fitted = curve.at()
+    inflation = 1 + 2 * 4 * _total(sums.weight * fitted * (1 - fitted)) / np.maximum(sums.worth, 30)
     inside, outside = np.full(share.shape, -side * FURTHEST_SHIFT), np.full(share.shape, side * FURTHEST_SHIFT)
     for _ in range(BISECTIONS):
         shift = (inside + outside) / 2
