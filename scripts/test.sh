@@ -3,14 +3,16 @@
 
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-scripts/install.sh requirements-dev.txt
-export PATH=$PWD/.venv/bin:$PATH
 
 if [[ -z $(type -P chromium chromium-browser google-chrome) ]]; then
     # Only as root, as in a container: a test script should not ask for a password.
     { ((EUID == 0)) && apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq chromium; } >/dev/null ||
         echo "Chromium is not installed, so the tests of the report pages will be skipped." >&2
-fi
+fi &
+# The two installs go side by side.
+scripts/install.sh requirements-dev.txt
+wait
+export PATH=$PWD/.venv/bin:$PATH
 
 ruff check .
 ruff format --check .

@@ -199,7 +199,7 @@ def test_the_data_check_counts_held_out_rows_in_a_language_that_train_lacks(tmp_
 
 
 def test_real_polar_without_languages_is_decided_nearly_the_same(tmp_path, shared_data):
-    run = trained(tmp_path / "run", task="polar", data=shared_data / "polar", model="tfidf")
+    run = trained(tmp_path / "run", task="polar", data=shared_data / "polar", model="tfidf", max_train_samples=22_000)
     ensemble.main([str(run), "--output_dir", str(tmp_path / "both")])
     model = polarkit.load(tmp_path / "both")
     posts = read_posts(str(shared_data / "polar-test-full"), model.task, ReadOptions())

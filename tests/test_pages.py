@@ -256,7 +256,7 @@ def test_the_page_of_shares_plots_them_and_holds_no_post(show):
     page = show(lambda path: shares(scored, labelled, by="source,date:week", output=path.with_suffix(".csv")))
     assert page.locator("svg").count() == 1 + 3 and f"large{MARKUP}" in page.locator("figure h3").all_inner_texts()
     flagged, answers = scored[f"prob_{MARKUP}"][labelled.index] >= 0.5, labelled[MARKUP]
-    precision, recall = page.locator("table").last.locator("td").all_inner_texts()[2:4]
+    precision, recall = page.locator("table").last.locator("td").all_inner_texts()[:2]
     assert precision.startswith(f"{precision_score(answers, flagged):.0%}")
     assert recall.startswith(f"{recall_score(answers, flagged):.0%}")
     assert "no intervals are given" in show(lambda path: shares(scored, output=path.with_suffix(".csv"))).content()
