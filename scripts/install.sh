@@ -20,7 +20,9 @@ stamp=.venv/installed-$requirements
 pins=$(cat requirements.txt "$requirements")
 if [[ ! -f $stamp || $(<"$stamp") != "$pins" ]]; then
     echo "== Installing $requirements into .venv. The first time takes a few minutes."
-    .venv/bin/python -m pip install --quiet --disable-pip-version-check -r "$requirements"
+    .venv/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -r "$requirements"
+    # pip would compile on one core. A few packages ship files that are not meant to compile, and that is no fault.
+    .venv/bin/python -W ignore -m compileall -qq -j 0 .venv/lib || true
     echo "$pins" >"$stamp"
 fi
 
