@@ -44,9 +44,8 @@ class GroupColumn:
             raise self._too_many()
         indices = encoded.indices.to_numpy()
         firsts = rows[np.unique(indices, return_index=True)[1]]
-        values = [ESCAPED.sub("", as_text(value).strip()) for value in encoded.dictionary.to_pylist()]
-        if coded := table.class_names.get(column):
-            values = [coded[int(own)] if own.isdecimal() and int(own) < len(coded) else "" for own in values]
+        distinct = [ESCAPED.sub("", as_text(value).strip()) for value in encoded.dictionary.to_pylist()]
+        values = table.class_named(column, distinct)
         for value, first in zip(values, firsts, strict=True):
             if value not in self.numbers:
                 self.numbers[value] = len(self.numbers)

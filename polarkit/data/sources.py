@@ -118,9 +118,7 @@ class Reader:
         return files
 
     def _languages(self, table: Table, column: str) -> list[str]:
-        cells = table.cells(column)
-        if coded := table.class_names.get(column):
-            cells = [coded[int(cell)] if cell.isdecimal() and int(cell) < len(coded) else "" for cell in cells]
+        cells = table.class_named(column, table.cells(column))
         codes = {cell: normalise(cell) for cell in dict.fromkeys(cells)}
         for cell in codes:
             if code_of(cell) is None and f"language {cell}" not in self.said:

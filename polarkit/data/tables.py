@@ -170,6 +170,12 @@ class Table:
     def _stored_array(self, column: str) -> pa.Array | None:
         return self._arrow(column)
 
+    def class_named(self, column: str, cells: Sequence[str]) -> Sequence[str]:
+        """Cells of a column, with a ClassLabel's names in the place of its numbers."""
+        if not (coded := self.class_names.get(column)):
+            return cells
+        return [coded[int(cell)] if cell.isdecimal() and int(cell) < len(coded) else "" for cell in cells]
+
     def label_cells(self, column: str) -> Sequence[LabelCell]:
         values = () if self._arrow(column) is not None else self.objects(column)
         if isinstance(values, tuple) or Votes not in set(map(type, values)):

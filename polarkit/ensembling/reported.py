@@ -9,6 +9,7 @@ from polarkit.data.probabilities import Probabilities, in_label_order, joined
 from polarkit.ensembling.calibration import Calibration, enough
 from polarkit.ensembling.members import Member
 from polarkit.ensembling.rates import fit_to_rates
+from polarkit.evaluation.doubt import given_labels
 from polarkit.tasks import Task
 
 
@@ -25,8 +26,7 @@ def fit_reported(task: Task, members: Sequence[Member], splits: dict[str, Probab
         return {}
     labelled = joined(rates)
     held_out = joined([split for name, split in splits.items() if name != "test"])
-    soft = held_out.gold if held_out.soft is None else held_out.soft
-    targets = task.mask_unreliable(np.where(np.isnan(soft), held_out.gold, soft), held_out.langs)
+    targets = task.mask_unreliable(given_labels(held_out.gold, held_out.soft), held_out.langs)
     lacking = [
         label
         for label, column, rate in zip(task.labels, targets.T, labelled.gold.T, strict=True)
