@@ -15,11 +15,10 @@ from running import flags, read, stored, trained
 
 import ensemble
 from polarkit.data.corpus import load_corpus
-from polarkit.data.posts import Posts
+from polarkit.data.posts import Posts, given_labels
 from polarkit.data.probabilities import SPLITS, Probabilities
 from polarkit.ensembling.members import load_member, pin
 from polarkit.errors import UserError
-from polarkit.evaluation.doubt import given_labels
 from polarkit.reports.mistakes import write_errors
 from polarkit.reports.ranking import rank_rows
 from polarkit.settings.config import DataOptions

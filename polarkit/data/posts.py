@@ -57,6 +57,11 @@ def concatenate(parts: Sequence[Posts]) -> Posts:
     return Posts(**{name: np.concatenate([part.column(name) for part in parts]) for name in names})
 
 
+def given_labels(gold: np.ndarray, soft: np.ndarray | None) -> np.ndarray:
+    """The soft label where there is one, and otherwise gold."""
+    return gold if soft is None else np.where(np.isnan(soft), gold, soft)
+
+
 def language_rows(langs: np.ndarray) -> dict[str, np.ndarray]:
     """The row numbers of each language, in the order of the codes."""
     names, codes = language_codes(langs)

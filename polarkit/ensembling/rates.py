@@ -45,8 +45,8 @@ def fit_to_rates(
             tilt = _mean_tilt(tilts, column, everywhere.names)
             calibration[label] = _fit_label(*known, _totals(others, labelled.gold[:, column]), tilt)
     if task.label_type == "exclusive" and len(calibration) == len(task.labels):
-        known = ~np.isnan(scores).any(axis=1)
-        _keep_rates(task, calibration, scores[known], own.take(known))
+        scored = ~np.isnan(scores).any(axis=1)
+        _keep_rates(task, calibration, scores[scored], own.take(scored))
     return calibration
 
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from polarkit.data.posts import given_labels
 from polarkit.data.probabilities import Probabilities, in_label_order, joined
 from polarkit.ensembling.calibration import Calibration, enough
 from polarkit.ensembling.members import Member
 from polarkit.ensembling.rates import fit_to_rates
-from polarkit.evaluation.doubt import given_labels
 from polarkit.tasks import Task
 
 

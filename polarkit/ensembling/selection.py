@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from polarkit.data.posts import given_labels
 from polarkit.data.probabilities import Probabilities
 from polarkit.ensembling.alignment import JoinedSplit
 from polarkit.ensembling.fit_data import FitData, Languages
@@ -109,7 +110,7 @@ def fitting_rows(task: Task, tables: Sequence[JoinedSplit]) -> tuple[FitData, np
     soft = None
     if any(table.split.soft is not None for table in tables):
         soft = np.concatenate([t.split.gold if t.split.soft is None else t.split.soft for t in tables])
-        soft = task.mask_unreliable(np.where(np.isnan(soft), gold, soft), langs)
+        soft = task.mask_unreliable(given_labels(gold, soft), langs)
     prob = np.concatenate([table.prob for table in tables], axis=1)
     return FitData(Languages.of(langs), prob, task.mask_unreliable(gold, langs), soft).take(order), order
 

@@ -5,11 +5,6 @@ import numpy as np
 from polarkit.tasks import Task
 
 
-def given_labels(gold: np.ndarray, soft: np.ndarray | None) -> np.ndarray:
-    """The soft label where there is one, since a post that split its annotators is no error of theirs."""
-    return gold if soft is None else np.where(np.isnan(soft), gold, soft)
-
-
 def label_doubt(task: Task, given: np.ndarray, prob: np.ndarray, langs: np.ndarray) -> np.ndarray:
     """How far each label lies from its probability. It is NaN where either is unknown, and in unreliable cells.
 

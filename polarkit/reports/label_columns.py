@@ -6,8 +6,7 @@ import json
 import numpy as np
 
 from polarkit.data.labels import majority, positional_labels
-from polarkit.data.posts import Posts
-from polarkit.evaluation.doubt import given_labels
+from polarkit.data.posts import Posts, given_labels
 from polarkit.tasks import Task
 
 # The reader takes a column with this ending for an annotator's, and so for the soft label beside a stated gold one.

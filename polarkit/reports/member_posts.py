@@ -8,13 +8,12 @@ import numpy as np
 
 from polarkit.data.corrections import with_stated_format
 from polarkit.data.layouts import locate, split_files, split_named_in, subtask_folders
-from polarkit.data.posts import Posts, concatenate
+from polarkit.data.posts import Posts, concatenate, given_labels
 from polarkit.data.probabilities import SPLITS, Probabilities
 from polarkit.data.sources import Reader, in_languages, label_names, merge_subtasks
 from polarkit.data.table_stream import file_tables
 from polarkit.ensembling.members import Member
 from polarkit.errors import UserError
-from polarkit.evaluation.doubt import given_labels
 from polarkit.evaluation.metrics import score_split
 from polarkit.reports.ranking import places
 from polarkit.settings.config import ReadOptions

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from polarkit.data.posts import Posts, concatenate
+from polarkit.data.posts import Posts, concatenate, given_labels
 from polarkit.data.probabilities import Probabilities
 from polarkit.errors import UserError
-from polarkit.evaluation.doubt import given_labels, label_doubt, most_doubtful_first, row_doubt
+from polarkit.evaluation.doubt import label_doubt, most_doubtful_first, row_doubt
 from polarkit.evaluation.metrics import decisions_of
 from polarkit.tasks import Task
 

@@ -4,6 +4,7 @@ import contextlib
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import IO
 
@@ -46,7 +47,7 @@ class ScoredTable:
     def __len__(self) -> int:
         return len(self.prob)
 
-    @property
+    @cached_property
     def is_exclusive(self) -> bool:
         """Whether the labels are classes, of which each post has one."""
         return len(self.labels) > 1 and bool((np.abs(self.prob.sum(axis=1) - 1) < ROUNDING).all())

@@ -63,13 +63,14 @@ def fit_estimator(
     def finished(estimator: Estimator) -> Estimator:
         return estimator.shifted(np.array(shift)) if shift else estimator
 
-    prob = {name: score(finished(model), own) for name, own in scored_posts(plan.corpus, fold).items()}
+    final = finished(model)
+    prob = {name: score(final, own) for name, own in scored_posts(plan.corpus, fold).items()}
     if not config.folds and not fold.is_refit and len(held_out) < ENOUGH_TO_CALIBRATE:
         prob[CROSS_FITTED] = np.full(targets.shape, np.nan, np.float32)
         for own, rows in inner_folds():
             prob[CROSS_FITTED][rows] = score(finished(own), posts.take(rows))
     if folder:
-        finished(model).save(folder)
+        final.save(folder)
     if folder and fold.number == 0:
         kind.save_shared(plan.backbone, folder)
     return FoldResult(prob, {}, shift)

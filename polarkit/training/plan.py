@@ -10,7 +10,7 @@ import numpy as np
 from polarkit.data.check import describe
 from polarkit.data.copies import differ_as_copies
 from polarkit.data.corpus import load_corpus, read_unlabelled
-from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, concatenate
+from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, concatenate, given_labels
 from polarkit.data.probabilities import SPLITS
 from polarkit.distributed import log_main
 from polarkit.models.kind import NetworkKind, kind_of
@@ -85,8 +85,8 @@ class TrainingPlan:
         return Teacher(self.config.teacher, self.task)
 
     def labels(self, posts: Posts) -> np.ndarray:
-        soft = posts.column("soft") if self.config.targets == "soft" else posts.gold
-        return self.task.mask_unreliable(np.where(np.isnan(soft), posts.gold, soft), posts.langs)
+        soft = posts.soft if self.config.targets == "soft" else None
+        return self.task.mask_unreliable(given_labels(posts.gold, soft), posts.langs)
 
     def flags(self) -> dict[str, Any]:
         """As the run records them."""
