@@ -295,3 +295,12 @@ shares.main([r"{tmp_path}/scored.csv", "--labelled", r"{tmp_path}/s.xlsx", "--ou
 print({{"torch", "transformers", "sklearn"}} & set(sys.modules))
 """
     assert python("-c", program).stdout.endswith("set()\n")
+
+
+def test_the_page_leaves_out_a_view_that_the_sample_cannot_give(tmp_path):
+    scored = SCORED.assign(part=np.where(SCORED.index < 3000, "early", "late"))
+    rounds = [answered(sample(posts, 300, seed=1), GOLD) for posts in (scored, scored[:3000])]
+    # By month alone, the second round would pass for a sample of both parts.
+    shares(scored, rounds, by="part,date:month", output=tmp_path / "shares.csv")
+    page = (tmp_path / "shares.html").read_text()
+    assert "<bdi>part</bdi>" in page and "<bdi>part and month</bdi>" in page and "<bdi>month</bdi>" not in page

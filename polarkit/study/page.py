@@ -7,6 +7,7 @@ import numpy as np
 
 import polarkit
 from polarkit.data.grouping import Groups
+from polarkit.errors import UserError
 from polarkit.reports.rendering import write_page
 from polarkit.study.answers import Answers
 from polarkit.study.estimator import Z, wilson
@@ -51,7 +52,11 @@ def _views(scored: ScoredTable, answers: Answers, findings: Sequence[LabelFindin
             values = {value: code for code, value in enumerate(dict.fromkeys(key[place] for key in groups.keys))}
             codes = np.array([values[key[place]] for key in groups.keys])[groups.codes]
             alone = Groups([(value,) for value in values], codes)
-            found = find_shares(scored, answers, alone)
+            try:
+                found = find_shares(scored, answers, alone)
+            except UserError:
+                # The sample is a random one only within the groups of another column.
+                continue
             yield [plot([column.name], [column.period], alone, own.by_group) for own in found]
     if columns:
         yield [plot(scored.grouping.names, [own.period for own in columns], groups, own.by_group) for own in findings]
