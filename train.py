@@ -1,5 +1,6 @@
 """Train a classifier, and write a run: a stock model, its probabilities on held-out rows, its scores and its card.
 
+    python train.py --data posts.csv --labels toxic --model auto
     accelerate launch train.py --task polartype
     accelerate launch train.py --data posts.csv --labels toxic,spam
 
@@ -15,12 +16,14 @@ import gc
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from polarkit import __version__, distributed
 from polarkit.commands import command, deferred_signals
+from polarkit.deadline import require_time
 from polarkit.errors import UserError, os_errors_as_user_errors
-from polarkit.settings.config import TrainConfig
+from polarkit.settings.config import AUTO, TrainConfig
 from polarkit.settings.fields import from_keywords, takes_keywords_of
 from polarkit.settings.flags import add_flags, given_settings, new_parser
 from polarkit.settings.recorded import left_at_default, require_same
@@ -41,7 +44,7 @@ OUT_OF_MEMORY = (
 def train_network(
     plan: TrainingPlan, fold: FoldSpec, epochs: float, workspace: Workspace, accelerator: Accelerator
 ) -> FoldResult:
-    """The training loop, for one fold. It is reached by main > train > make_run > train_models > finish_folds."""
+    """The training loop, for one fold. It is reached by train > make_run > finish_run > train_models."""
     import torch
 
     from polarkit.models.fast.cuda_graphs import replaying
@@ -85,6 +88,7 @@ def train_network(
         with stepping as run_step, signals as stop, Monitor(trainer, checkpoint) as monitor:
             # An epoch is stale if neither the validation score nor the validation loss improved.
             while step < total and history.stale_epochs < recipe.patience:
+                require_time()
                 trainer.seed_step(step)
                 set_rates(optimizer, rate_factor(step, total, recipe.warmup_ratio))
                 loss = run_step(to_device(batch_source.batches(step), accelerator.device))
@@ -138,7 +142,7 @@ def train_models(plan: TrainingPlan, workspace: Workspace) -> tuple[list[FoldRes
 
     kind, config = plan.kind, plan.config
     if isinstance(kind, EstimatorKind):
-        featurize = kind.featurizer(config.text_preparation, config, plan.backbone, plan.tokens, workspace.progress)
+        featurize = kind.featurizer(config.text_preparation, config, plan.backbones, workspace.progress)
 
         def fit_fold(fold: FoldSpec, _: object) -> FoldResult:
             return fit_estimator(plan, kind, featurize, fold, workspace.model_folder(fold))
@@ -162,7 +166,23 @@ def train_models(plan: TrainingPlan, workspace: Workspace) -> tuple[list[FoldRes
         return finish_folds(plan, workspace, train_fold), precision_of(accelerator)
 
 
+def finish_run(plan: TrainingPlan, workspace: Workspace) -> None:
+    """Train what is still missing, and move the run into place."""
+    from polarkit.training.outputs import write_records
+
+    with workspace.claimed(plan.settings(), plan.given.overwrite_output_dir, left_at_default(plan.given)):
+        # A sealed draft is a whole run that an interruption kept from being moved into place.
+        trained = None if distributed.on_main(lambda: workspace.sealed) else train_models(plan, workspace)
+        # The other processes leave here, since a collective would time out during a long upload.
+        if distributed.is_main():
+            if trained:
+                write_records(plan, *trained, workspace)
+            workspace.publish()
+
+
 def check_settings(config: TrainConfig) -> None:
+    if config.time_limit and config.model != AUTO:
+        raise UserError(f"--time_limit is for --model {AUTO}. To shorten one model's training, give --max_steps.")
     if config.unlabelled and not config.teacher:
         raise UserError("--unlabelled needs a --teacher to label it.")
     if config.tokens_per_step and config.per_device_train_batch_size:
@@ -187,18 +207,25 @@ def require_same_run(config: TrainConfig, plan: TrainingPlan, workspace: Workspa
     require_same(before, now, unstated, f"{workspace.path} holds a finished run")
 
 
+def checked_plan(config: TrainConfig) -> TrainingPlan:
+    from polarkit.data.corpus import load_corpus
+    from polarkit.training.plan import TrainingPlan
+
+    plan = TrainingPlan(config, load_corpus(config))
+    distributed.log_main(plan.data_check())
+    return plan
+
+
 def make_run(config: TrainConfig, output_dir: Path) -> None:
     from polarkit.reports.terminal import score_table
     from polarkit.storage.files import read_json
-    from polarkit.training.outputs import write_records
-    from polarkit.training.plan import TrainingPlan
     from polarkit.training.workspace import Workspace
     from polarkit.upload import check_push, push
 
     if distributed.process_count() > 1:
         distributed.init_distributed()
     if config.dry_run:
-        plan = TrainingPlan(config)
+        plan = checked_plan(config)
         if plan.teacher:
             # The last fold trains on the most rows.
             plan.teacher.check(plan.folds[-1].train)
@@ -207,19 +234,12 @@ def make_run(config: TrainConfig, output_dir: Path) -> None:
     workspace = Workspace(output_dir)
     only_push = config.push_to_hub and workspace.record.exists() and not config.overwrite_output_dir
     distributed.on_main(workspace.check_free, config.overwrite_output_dir or only_push)
-    plan = TrainingPlan(config)
+    plan = checked_plan(config)
     if only_push:
         require_same_run(config, plan, workspace)
     distributed.on_main(check_push, config, workspace.path)
     if not only_push:
-        with workspace.claimed(plan.settings(), config.overwrite_output_dir, left_at_default(config)):
-            # A sealed draft is a whole run that an interruption kept from being moved into place.
-            trained = None if distributed.on_main(lambda: workspace.sealed) else train_models(plan, workspace)
-            # The other processes leave here, since a collective would time out during a long upload.
-            if distributed.is_main():
-                if trained:
-                    write_records(plan, *trained, workspace)
-                workspace.publish()
+        finish_run(plan, workspace)
     if distributed.is_main():
         print(score_table(read_json(workspace.path / "metrics.json")))
         print(f"Saved {workspace.path}. See report.html, and errors.html for its errors and for doubtful labels.")
@@ -235,11 +255,18 @@ def train(data: Any = None, **settings: Any) -> Path:
     """
     from polarkit.models.kind import kind_of
 
+    started = monotonic()
     config = from_keywords(TrainConfig, {"data": data, **settings})
-    kind = kind_of(config.model)
-    kind.check(config)
     check_settings(config)
     output_dir = config.output_dir or Path("runs", f"{config.task or 'custom'}-{Path(config.model).name}")
+    if config.model == AUTO:
+        from polarkit.auto.run import make_auto
+
+        with os_errors_as_user_errors():
+            make_auto(config, output_dir, finish_run, started)
+        return output_dir
+    kind = kind_of(config.model)
+    kind.check(config)
     # Only the loop can share its work among a launcher's processes.
     if kind.trains_in_steps or distributed.is_main():
         with os_errors_as_user_errors(), contextlib.nullcontext() if kind.trains_in_steps else distributed.alone():

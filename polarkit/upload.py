@@ -5,6 +5,7 @@ weights on the Hub lead to their own probabilities.
 """
 
 import json
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -119,13 +120,16 @@ def _commit(repo: Repo, files: dict[str, Path], card: str, pairing: dict[str, st
     additions = [CommitOperationAdd(name, content) for name, content in uploads.items()]
     deletions = [CommitOperationDelete(name) for name in repo.replaced if name not in uploads]
     # With a parent, the Hub refuses the commit if someone else has pushed since the check.
-    commit = HfApi().create_commit(
-        repo.repo_id,
-        [*additions, *deletions],
-        repo_type=repo.repo_type,
-        parent_commit=repo.head,
-        commit_message="Upload with polarkit",
-    )
+    with warnings.catch_warnings():
+        # An ensemble's own members are pinned with their probabilities, so those do belong in the model's repo.
+        warnings.filterwarnings("ignore", "It seems that you are about to commit a data file")
+        commit = HfApi().create_commit(
+            repo.repo_id,
+            [*additions, *deletions],
+            repo_type=repo.repo_type,
+            parent_commit=repo.head,
+            commit_message="Upload with polarkit",
+        )
     if repo.goes_public:
         HfApi().update_repo_settings(repo.repo_id, repo_type=repo.repo_type, private=False)
     return commit.oid

@@ -182,3 +182,17 @@ def test_one_unflagged_positive_moves_an_ensembles_threshold_only_if_all_rows_ar
     split = replace(split, prob=expit(highest - np.linspace(0, 4, 30))[:, None], gold=np.eye(30, 1, dtype="f4"))
     record, _, _ = combine(tmp_path / "out", write_run(tmp_path / "run", task, {"validation": split}))
     assert bool(record["thresholds"]) == moved
+
+
+def test_fitting_on_a_new_domain_moves_the_threshold_to_its_rate_and_leaves_the_model(taught, tmp_path):
+    new = folder_of(tmp_path / "new", train=posts(150, 100, 5), test=posts(300, 200, 6))
+    _, _, splits = combine(tmp_path / "out", taught / "run", "--fit_on", new)
+    before, after = (predicted(model, new) for model in (taught / "run", tmp_path / "out"))
+    assert before.prob_rude.mean() < 0.45 and after.prob_rude.mean() == pytest.approx(0.6, abs=0.06)
+    assert after.rude.mean() > before.rude.mean() and before.prob_rude.corr(after.prob_rude, "spearman") > 0.999
+    assert (after.rude == splits["test"].pred[:, 0]).all() and (tmp_path / "out" / "errors.html").exists()
+    posts(5, 5, 0).drop(columns="rude").to_csv(tmp_path / "bare.csv", index=False)
+    with pytest.raises(SystemExit, match="rude"):
+        combine(tmp_path / "none", taught / "run", "--fit_on", tmp_path / "bare.csv")
+    with pytest.raises(SystemExit, match="without a model"):
+        combine(tmp_path / "none", taught / "run" / "probabilities", "--fit_on", new)

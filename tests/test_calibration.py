@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from polarkit.train import train
 from running import predicted, probabilities, read, scores, stored, trained
 from scipy.special import expit, logit
 
@@ -60,11 +61,13 @@ def run(tmp_path_factory):
 
 def test_test_labels_play_no_part(run, tmp_path):
     table = pd.read_csv(run.parent / "posts.csv")
-    splits = {id_: name for name in ("validation", "test") for id_ in stored(run, name).id}
-    table["split"] = table.id.map(splits).fillna("train")
-    table.assign(rude=table.rude.where(table.split != "test", 1)).to_csv(tmp_path / "posts.csv", index=False)
-    again = trained(tmp_path / "run", data=tmp_path / "posts.csv", labels="rude", model="tfidf")
-    assert read(again, "run")["calibration"] == read(run, "run")["calibration"]
+    table["split"] = np.where(table.id.isin(stored(run).id), "test", "train")
+    records = []
+    for name, labels in (("true", table.rude), ("changed", table.rude.where(table.split != "test", 1))):
+        held = table.assign(rude=labels).groupby("split")
+        data = {split: rows.drop(columns="split") for split, rows in held}
+        records.append(read(train(data, labels="rude", model="tfidf", output_dir=tmp_path / name), "run"))
+    assert records[0]["calibration"] == records[1]["calibration"]
 
 
 def test_an_ensemble_of_raw_values_averages_the_scores(run, tmp_path):
@@ -79,11 +82,11 @@ def test_an_ensemble_of_raw_values_averages_the_scores(run, tmp_path):
 def test_an_ensemble_with_too_few_examples_to_fit_still_reports_probabilities(tmp_path, monkeypatch, labels):
     posts(400, 0, [("eng", 0.1)]).to_csv(tmp_path / "train.csv", index=False)
     posts(1000, 1, [("eng", 0.1)]).to_csv(tmp_path / "test.csv", index=False)
-    member = trained(tmp_path / "run", data=tmp_path, labels=labels, model="tfidf")
+    member = trained(tmp_path / "run", data=tmp_path, labels=labels, model="tfidf", refit=True)
     table = predicted(ensemble.ensemble([member], output_dir=tmp_path / "e"), tmp_path / "test.csv", scores=True)
     assert table.prob_rude.mean() == pytest.approx(0.1, rel=0.25) and table.score_rude.mean() > 0.15
     np.testing.assert_allclose(probabilities(table), probabilities(stored(tmp_path / "e")), atol=1e-6)
-    monkeypatch.setattr(ensemble, "fit_reported", lambda *_: {})
+    monkeypatch.setattr("polarkit.combining.fit_reported", lambda *_: {})
     assert table.rude.equals(
         predicted(ensemble.ensemble([member], output_dir=tmp_path / "f"), tmp_path / "test.csv").rude
     )

@@ -15,7 +15,10 @@ from sklearn.metrics import f1_score
 
 from polarkit.data.probabilities import read_probabilities, write_probabilities
 from polarkit.ensembling.ensembles import Ensemble
+from polarkit.ensembling.fit_data import FitData, Languages
+from polarkit.ensembling.fitted import Candidate, fit_candidates
 from polarkit.ensembling.members import load_member
+from polarkit.ensembling.method import FitOptions
 from polarkit.errors import UserError
 from polarkit.registry import ENSEMBLE_METHODS
 from polarkit.settings.config import OutputOptions
@@ -93,15 +96,15 @@ def test_test_labels_change_nothing_that_is_fitted_or_predicted(tmp_path):
     assert list(splits) == ["validation"] and all(record[key] == results[0][0][key] for key in FITTED)
 
 
-def test_auto_leaves_soft_voting_for_a_clear_gain(tmp_path):
+def test_auto_keeps_the_adaptive_vote_for_twins_and_finds_a_clear_gain(tmp_path):
     truth = world(DETECT, rows=400)
     twins = [write_run(tmp_path / name, DETECT, opinions(DETECT, truth, 1)) for name in "ab"]
-    assert combine(tmp_path / "twins", *twins)[0]["method"] == "soft"
+    assert combine(tmp_path / "twins", *twins)[0]["method"] == "adaptive"
     good = write_run(
         tmp_path / "good", DETECT, {name: replace(s, prob=0.45 + s.gold / 10) for name, s in truth.items()}
     )
-    record, metrics, splits = combine(tmp_path / "out", *twins, good, "--thresholds", "global")
-    assert record["method"] != "soft" and metrics["test"]["polardetect"]["score"] == 1
+    _, metrics, splits = combine(tmp_path / "out", *twins, good, "--thresholds", "global")
+    assert metrics["test"]["polardetect"]["score"] == 1
     assert_repeats(Source(tmp_path / "out"), splits["test"])
 
 
@@ -269,7 +272,7 @@ def test_finished_work_is_replaced_only_on_request(tmp_path, runs):
         combine(out, *runs)
     with pytest.raises(SystemExit, match="is a member"):
         combine(out, out, "--overwrite_output_dir")
-    assert combine(out, *runs, "--overwrite_output_dir")[0]["method"] == "soft"
+    assert combine(out, *runs, "--overwrite_output_dir")[0]["method"] == "adaptive"
     assert not list(out.glob("*.safetensors"))
 
 
@@ -318,3 +321,23 @@ def test_ensembling_does_not_import_torch(tmp_path, runs):
     code = "import sys, ensemble; ensemble.main(sys.argv[1:]); sys.exit('torch' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", code, *runs, "--output_dir", tmp_path / "out"], cwd=ROOT)
     assert done.returncode == 0
+
+
+@pytest.mark.parametrize("rows", [20, 60, 150])
+def test_the_default_vote_follows_the_evidence_from_the_first_rows_on(rows):
+    task, shares, gaps = custom_task(("a",)), [], []
+    for seed in range(20):
+        truth = world(task, 2000, seed=seed, splits=("test",), langs=("eng",))["test"]
+        views = (100 + seed, 0.3, 1), (200 + seed, 8, 0.2)
+        good, poor = (by_id(opinions(task, {"": truth}, *view)[""], truth.ids) for view in views)
+        both = FitData(Languages.of(truth.langs), np.stack([good.prob, poor.prob]), truth.gold)
+        weighed, alone = fit_candidates(
+            FitOptions(task), [Candidate("adaptive"), Candidate("member", (1, 0))], both.take(np.arange(rows))
+        )
+        shares.append(weighed.weights["custom"][0])
+        right = [
+            (own.decide(own.combine(both.prob, both.languages), both.languages) == truth.gold).mean()
+            for own in (weighed, alone)
+        ]
+        gaps.append(right[0] - right[1])
+    assert np.mean(shares) > {20: 0.55, 60: 0.65, 150: 0.75}[rows] and np.mean(gaps) > -0.02

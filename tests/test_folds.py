@@ -10,6 +10,7 @@ from tiny import polar_folder, tiny_backbone
 
 import ensemble
 from polarkit.models.kinds import probe, tfidf
+from polarkit.models.kinds.tfidf import Tfidf
 from polarkit.models.neural.backend import load_model
 from polarkit.tasks import TASKS
 from polarkit.training.distillation import Teacher
@@ -66,17 +67,18 @@ def test_no_stored_probability_comes_from_a_model_that_saw_its_row(job, tmp_path
 
 
 def test_a_probe_scores_no_row_that_it_saw_though_all_folds_share_its_features(job, tmp_path, monkeypatch):
-    seen, fit = [], probe.fit
+    seen, fit = [], probe.fit_head
 
-    def confess(_, features, langs):
-        return np.repeat((features[:, None] == seen[-1]).all(axis=2).any(axis=1)[:, None], 12, axis=1).astype("f4")
+    def confess(_, inputs, langs):
+        known = (inputs.states[:, None] == seen[-1]).all(axis=2).any(axis=1)
+        return np.repeat(known[:, None], 12, axis=1).astype("f4")
 
-    monkeypatch.setattr(probe, "fit", lambda features, *rest: (seen.append(features), fit(features, *rest))[1])
+    monkeypatch.setattr(probe, "fit_head", lambda examples: (seen.append(examples.inputs.states), fit(examples))[1])
     monkeypatch.setattr(probe.ProbeHead, "predict_proba", confess)
-    monkeypatch.setattr("polarkit.training.base_rates.FEW_EXAMPLES", 0)
+    monkeypatch.setattr("polarkit.evaluation.thresholds.FEW_EXAMPLES", 0)
     run = trained(tmp_path / "run", **job | {"model": "probe"}, backbone=job["model"], folds=3, refit=True)
     assert not any(scores(stored(run, split)).any() for split in ("train", "validation", "test"))
-    assert sum(map(len, seen)) == 2 * (320 + 82) and confess(None, seen[-1], None).all()
+    assert sum(map(len, seen)) == 2 * (320 + 82) and confess(None, probe.ProbeInputs(seen[-1], None), None).all()
 
 
 def test_predict_gives_the_mean_of_the_folds_and_the_card_the_roots_own_score(job, tmp_path):
@@ -130,3 +132,21 @@ def test_unlabelled_texts_are_scored_by_the_teacher_and_copies_of_test_stay_out(
     assert np.mean((targets[320:, 0] > 0.5) == ["cuea" in text for text in new]) > 0.9
     with pytest.raises(SystemExit, match="probability dataset, and 82 training rows"):
         trained(tmp_path / "bare", **options, teacher=teacher / "run" / "probabilities")
+
+
+def test_a_small_file_is_cross_validated_by_default_and_no_label_is_wasted(tmp_path, monkeypatch):
+    data, seen, fit = polar_folder(tmp_path / "data", rows=(50, 5, 5)), [], Tfidf.fit
+    monkeypatch.setattr(
+        Tfidf, "fit", lambda kind, examples: seen.append(set(examples.posts.ids)) or fit(kind, examples)
+    )
+    job = {"labels": "polarization", "model": "tfidf"}
+    run = trained(tmp_path / "run", data=data / "train" / "eng.csv", **job)
+    whole, *parts = seen
+    assert len(whole) == 50 and read(run, "run")["folds"] == 1
+    assert sorted(name for part in parts for name in whole - part) == sorted(whole)
+    assert {*stored(run, "train").id, *stored(run, "validation").id} == whole
+    assert read(run, "metrics")["cross-validated"]["custom"]["rows"] == 50
+    # A validation split that the user made stays out of training.
+    seen.clear()
+    trained(tmp_path / "given", data=data, **job)
+    assert not [name for name in set.union(*seen) if "train" not in name]

@@ -232,7 +232,10 @@ def test_the_table_is_never_pushed_and_is_no_part_of_a_pin(run, first_run, hub):
 
 @pytest.mark.parametrize("folds", [None, 3])
 def test_an_ensembles_table_gives_its_members_rows(run, job, tmp_path, folds):
-    other, out = trained(tmp_path / "other", **job, folds=folds, text_preparation="clean"), tmp_path / "both"
+    other, out = (
+        trained(tmp_path / "other", **job, folds=folds, refit=not folds or None, text_preparation="clean"),
+        tmp_path / "both",
+    )
     command = [str(run), str(other), *flags(output_dir=out, method="soft", overwrite_output_dir=True)]
     options = DataOptions(data=str(job["data"]), labels=("rude",), group_column="thread")
     for data in (job["data"], run / ERRORS_TABLE):
@@ -244,7 +247,7 @@ def test_an_ensembles_table_gives_its_members_rows(run, job, tmp_path, folds):
 
 
 def test_an_ensemble_mixes_no_other_labels_with_its_members(run, job, tmp_path, caplog):
-    other = trained(tmp_path / "other", **job)
+    other = trained(tmp_path / "other", **job, refit=True)
     pd.read_csv(job["data"]).assign(rude=1).to_csv(tmp_path / "changed.csv", index=False)
     ensemble.main([str(run), str(other), *flags(output_dir=tmp_path / "both", data=tmp_path / "changed.csv")])
     table = table_of(tmp_path / "both" / ERRORS_TABLE)

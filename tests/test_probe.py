@@ -8,16 +8,21 @@ import torch
 import transformers
 from running import predicted, probabilities, read, stored, trained
 from scipy.special import expit
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import f1_score
 from test_packing import CPU, random_tokens
-from tiny import FAMILIES, polar_folder, tiny_backbone
+from tiny import FAMILIES, FILLER, polar_folder, tiny_backbone
 
 import polarkit
+from polarkit.data.posts import Posts
 from polarkit.errors import UserError
-from polarkit.models.kinds import probe
+from polarkit.models.classic import penalty
+from polarkit.models.classic.ngrams import Weighting, count_ngrams
+from polarkit.models.classic.probe_head import NGRAM_LENGTH, ProbeInputs, fit_head
+from polarkit.models.kind import Examples
 from polarkit.models.neural import features, pooling
 from polarkit.models.neural.pooling import Pooler, load_body
+from polarkit.storage.arrays import load_arrays
 from polarkit.tasks import TASKS, custom_task
 
 POLAR, ONE, PAIR = TASKS["polar"], custom_task(("a",)), custom_task(("a", "b"))
@@ -32,7 +37,7 @@ def test_features_are_the_stock_models_mean_states_whatever_shares_the_batch(tmp
         if family == "xlnet":
             inputs["token_type_ids"] = 2 * (torch.arange(len(ids)) == len(ids) - 1)[None]
         states = (body.encoder if family in ("bart", "t5") else body)(**inputs, output_hidden_states=True).hidden_states
-        wanted.append(torch.cat([states[2][0].mean(0), states[4][0].mean(0)]).detach())
+        wanted.append(torch.cat([states[2][0].mean(0), states[4][0].mean(0), states[3][0].mean(0)]).detach())
     np.testing.assert_allclose(Pooler(body, 1, CPU, None, 200).features(tokens), torch.stack(wanted), atol=1e-4)
 
 
@@ -51,33 +56,56 @@ def sample(seed, rows, width=4):
     return rng, rng.normal(size=(rows, width)).astype(np.float32), np.full(rows, "eng", object)
 
 
+def read_as(states, texts=None):
+    return ProbeInputs(states, count_ngrams(texts or [""] * len(states)))
+
+
+def fit(states, langs, targets, task, deciding, texts=None):
+    ids = np.arange(len(states)).astype(str).astype(object)
+    return fit_head(Examples(task, Posts(ids, langs, ids, targets), read_as(states, texts), targets, 0, deciding))
+
+
 @pytest.mark.parametrize("seed", range(3))
-def test_the_head_is_logistic_regression_on_standardised_features(seed):
+def test_leaving_one_out_is_exact_and_the_penalty_follows_the_noise(seed):
+    rng, x, _ = sample(seed, 300, 100)
+    x, noise = x.astype(float) / 10, rng.integers(2, size=(300, 1)).astype(float)
+    errors = penalty.leave_one_out_errors(x @ x.T, noise, np.array([0.5]))[0]
+    assert errors[0, 0] == pytest.approx(
+        noise[0, 0] - Ridge(0.5, fit_intercept=False).fit(x[1:], noise[1:, 0]).predict(x[:1])[0]
+    )
+    clear = (x[:, :1] > 0).astype(float)
+    assert penalty.fit_variance(x @ x.T, noise) < penalty.USUAL_VARIANCE < penalty.fit_variance(x @ x.T, clear)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_head_is_logistic_regression_on_standardised_states_and_tfidf(seed):
     rng, x, langs = sample(seed, 400)
     gold = (rng.random(400) < expit(x[:, 0] - x[:, 1] - 1)).astype(np.float32)
-    standard = (x - x.mean(0)) / x.std(0) / 2
-    wanted = LogisticRegression(C=probe.SHARED_VARIANCE).fit(standard, gold).predict_proba(standard)[:, 1]
-    x = x * np.float32([2, 3, 2, 3]) + 7
-    assert probe.fit(x, langs, gold[:, None], ONE, False).predict_proba(x, langs)[:, 0] == pytest.approx(
-        wanted, abs=0.01
-    )
+    texts = [" ".join(rng.choice(FILLER[: 10 + 20 * int(label)], 2)) for label in gold]
+    moved = x * np.float32([2, 3, 2, 3]) + 7
+    model, ngrams = fit(moved, langs, gold[:, None], ONE, False, texts), count_ngrams(texts)
+    both = np.c_[(x - x.mean(0)) / x.std(0) / 2, NGRAM_LENGTH * Weighting.fit(ngrams).apply(ngrams).toarray()]
+    wanted = LogisticRegression(C=model.choices.variance, max_iter=500).fit(both, gold).predict_proba(both)[:, 1]
+    assert model.predict_proba(read_as(moved, texts), langs)[:, 0] == pytest.approx(wanted, abs=0.03)
 
 
 def test_a_language_gets_its_own_weights_and_borrows_what_it_has_no_labels_for():
     _, x, langs = sample(0, 2000)
     langs[1000:], langs[:10] = "spa", "deu"
     gold = np.c_[x[:, 0] * np.where(langs == "spa", -1, 1) > 0, x[:, 1] > 0].astype(np.float32)
-    model = probe.fit(x, langs, np.where((langs == "spa")[:, None] & [False, True], np.nan, gold), PAIR, True)
+    model = fit(x, langs, np.where((langs == "spa")[:, None] & [False, True], np.nan, gold), PAIR, True)
     assert set(model.by_language) == {"und", "eng", "spa"}
-    assert ((model.predict_proba(x, langs) >= 0.5) == gold).mean(axis=0).min() > 0.95
-    assert (model.predict_proba(x[:10], langs[:10]) == model.predict_proba(x[:10], np.full(10, "und"))).all()
+    assert ((model.predict_proba(read_as(x), langs) >= 0.5) == gold).mean(axis=0).min() > 0.95
+    assert (
+        model.predict_proba(read_as(x[:10]), langs[:10]) == model.predict_proba(read_as(x[:10]), np.full(10, "und"))
+    ).all()
 
 
 def test_deciding_moves_a_rare_labels_best_cut_to_a_half():
     rng, x, langs = sample(0, 20_000)
     gold = (rng.random((len(x), 2)) < expit(x[:, :2] - 2.5)).astype(np.float32)
     plain, moved = (
-        probe.fit(x, langs, gold, PAIR, deciding).predict_proba(x, langs)[:, 0] for deciding in (False, True)
+        fit(x, langs, gold, PAIR, deciding).predict_proba(read_as(x), langs)[:, 0] for deciding in (False, True)
     )
     best = max(f1_score(gold[:, 0], plain >= cut) for cut in np.arange(0.05, 0.6, 0.025))
     assert f1_score(gold[:, 0], moved >= 0.5) > best - 0.01 > f1_score(gold[:, 0], plain >= 0.5)
@@ -93,8 +121,8 @@ def test_a_label_is_the_chance_of_its_parent_times_its_own(blank_parent):
     gold = (drawn & drawn[:, :1]).astype(np.float32)
     if blank_parent:
         langs[::2], gold[::2, 0] = "spa", np.nan
-    model = probe.fit(x, langs, gold, POLAR, False)
-    assert abs(model.predict_proba(x, langs) - chance).mean(axis=0).max() < 0.02
+    model = fit(x, langs, gold, POLAR, False)
+    assert abs(model.predict_proba(read_as(x), langs) - chance).mean(axis=0).max() < 0.02
 
 
 @pytest.mark.parametrize("task", [POLAR, ONE, TASKS["implicitness"]], ids=lambda task: task.name)
@@ -104,7 +132,7 @@ def test_any_small_or_degenerate_sample_gives_probabilities(task, seed):
     x[:, : seed // 2 + 1] = 3
     langs[::2] = "spa"
     targets = rng.choice([0, 0, 1, 0.3, np.nan][: seed % 5 + 1], (len(x), len(task.labels))).astype(np.float32)
-    prob = probe.fit(x, langs, targets, task, bool(seed % 3)).predict_proba(*sample(9, 80)[1:])
+    prob = fit(x, langs, targets, task, bool(seed % 3)).predict_proba(read_as(sample(9, 80)[1]), np.full(80, "eng"))
     assert ((prob >= 0) & (prob <= 1)).all()
     assert task.label_type != "exclusive" or prob.sum(axis=1) == pytest.approx(1, abs=1e-5)
 
@@ -167,3 +195,13 @@ def test_mistakes_name_the_flag_or_the_file(job, tmp_path):
     (run / "backbone" / "tokenizer.json").unlink()
     with pytest.raises(UserError, match=r"backbone/tokenizer\.json is missing"):
         polarkit.load(run)
+
+
+def test_several_backbones_share_one_head(job, tmp_path):
+    other = tiny_backbone(tmp_path / "other", "bert", hidden_size=16)
+    run = trained(tmp_path / "run", **job | {"backbone": f"{job['backbone']},{other}", "task": "polardetect"})
+    assert read(run, "run")["flags"]["backbone"] == "backbone,other"
+    assert load_arrays(run / "probe.safetensors")["und"]["weights"].shape == (3 * (64 + 16), 1)
+    np.testing.assert_allclose(
+        probabilities(predicted(run, job["data"] / "test")), probabilities(stored(run)), atol=1e-4
+    )

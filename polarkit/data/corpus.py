@@ -57,6 +57,8 @@ class Corpus:
     shared: tuple[Posts, ...] = ()
     # What loading did to the rows, for the data check.
     notes: tuple[str, ...] = ()
+    # Whether the data has no validation split of its own.
+    split_off_validation: bool = False
 
     def training_rows(self, own: Posts, held_out: Posts) -> Posts:
         """`own`, plus the extra rows that give away nothing of `held_out`, validation or test."""
@@ -151,7 +153,8 @@ def load_corpus(options: DataOptions) -> Corpus:
     fingerprint = _fingerprint([train, validation, test, *([] if extra is None else [extra])])
     shared = tuple(sampled[:2]) if rules.joint_task else ()
     credit = _credit(task, train)
-    return Corpus(task, train, validation, test, credit, fingerprint, extra, unsampled, shared, tuple(notes))
+    origins = unsampled, shared, tuple(notes), "validation" in shares
+    return Corpus(task, train, validation, test, credit, fingerprint, extra, *origins)
 
 
 def _set_picked_aside(splits: Sequence[Posts], source: object, notes: list[str]) -> list[Posts]:

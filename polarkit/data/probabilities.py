@@ -1,6 +1,6 @@
 """The probability dataset: what a model said about rows that it never trained on. It never holds text."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,6 +14,8 @@ from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts
 from polarkit.errors import UserError
 
 SPLITS = ("train", "validation", "test")
+# Train and validation together, in scores and reports.
+POOLED = "cross-validated"
 MATRICES = ("prob", "gold", "soft", "pred", "score")
 
 
@@ -59,6 +61,16 @@ def joined(splits: Sequence[Probabilities]) -> Probabilities:
     columns = {name: [getattr(split, name) for split in splits] for name in ("ids", "langs", *MATRICES)}
     whole = {name: np.concatenate(parts) for name, parts in columns.items() if all(part is not None for part in parts)}
     return Probabilities(splits[0].labels, **whole)
+
+
+def with_pooled(splits: dict[str, Probabilities]) -> dict[str, Probabilities]:
+    """For a model that learnt from train and validation alike, and so is best judged on both."""
+    return {POOLED: joined([splits["train"], splits["validation"]]), **splits}
+
+
+def shown_splits(names: Collection[str]) -> list[str]:
+    """The pooled rows stand in the place of their two parts."""
+    return [name for name in names if POOLED not in names or name not in ("train", "validation")]
 
 
 def in_label_order(values: np.ndarray, labels: Sequence[str], wanted: Sequence[str]) -> np.ndarray:

@@ -11,13 +11,18 @@ import numpy as np
 from polarkit.data.posts import language_rows
 from polarkit.data.probabilities import Probabilities, in_label_order, read_probabilities
 from polarkit.errors import UserError
+from polarkit.registry import MODEL_KINDS
 from polarkit.storage import hub
 from polarkit.storage.files import content_hash
-from polarkit.storage.records import Terms, check_weights, listed_files, read_record, record_path, terms_of
+from polarkit.storage.records import RUN_RECORD, Terms, check_weights, listed_files, read_record, record_path, terms_of
 from polarkit.tasks import TASKS, Task, custom_task
 
 # These can be edited, or given test labels, without changing what a member predicts or what was fitted on it.
 UNPINNED = {"README.md", "report.html", "metrics.json", "probabilities/test.parquet"}
+# Where an ensemble from --model auto holds its members, so that they move and are pushed with it.
+MEMBERS_FOLDER = "members"
+# A kind that was not pretrained knows only what its training rows taught it.
+ROWS_FOR_HALF_A_SAY = 150
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,10 @@ class Member:
     terms: Terms
     # Its splits that have calibrated probabilities beside the scores, which are what `splits` holds.
     calibrated: dict[str, Probabilities] = field(default_factory=dict)
+    # Its say in an adaptive vote before any row is looked at, up to 1.
+    prior: float = 1.0
+    # Whether it is a run whose one model learnt from train and validation alike.
+    is_cross_validated: bool = False
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -46,11 +55,15 @@ class Member:
 
 def load_member(ref: str) -> Member:
     source, folder = hub.probabilities_source(ref)
-    task, terms = None, Terms(None)
+    task, terms, prior, pooled = None, Terms(None), 1.0, False
     if source and (file := record_path(source.folder)):
         record = read_record(file)
         check_weights(file, record)
         task, terms = Task.from_json(record["task_definition"]), terms_of(record)
+        pooled = bool(record.get("data", {}).get("cross_validated"))
+        if file.name == RUN_RECORD and not MODEL_KINDS[record["kind"]].is_pretrained:
+            rows = record["data"].get("rows", {}).get("train") or ROWS_FOR_HALF_A_SAY
+            prior = rows / (rows + ROWS_FOR_HALF_A_SAY)
     name = ref
     if Path(ref).exists():
         path = Path(os.path.abspath(ref))
@@ -59,7 +72,7 @@ def load_member(ref: str) -> Member:
     stored = read_probabilities(folder)
     splits = {split: rows.uncalibrated() for split, rows in stored.items()}
     calibrated = {split: rows for split, rows in stored.items() if rows.score is not None}
-    return Member(name, task, splits, source, ref, folder, terms, calibrated)
+    return Member(name, task, splits, source, ref, folder, terms, calibrated, prior, pooled)
 
 
 def load_members(refs: Sequence[str]) -> list[Member]:
@@ -120,12 +133,12 @@ def find_pinned(pinned: dict[str, Any], ensemble: hub.Source) -> hub.Source:
         )
     if "repo_id" in pinned:
         return hub.model_source(f"{pinned['repo_id']}@{pinned['revision']}")
-    if ensemble.repo_id:
+    folder = (ensemble.folder.resolve() / pinned["path"]).resolve()
+    if ensemble.repo_id and not folder.is_relative_to(ensemble.folder.resolve() / MEMBERS_FOLDER):
         raise UserError(
             f"{owner} has a member, {name}, that is a folder on its author's machine. "
             "The author must push the members, and fit the ensemble on their Hub ids."
         )
-    folder = (ensemble.folder.resolve() / pinned["path"]).resolve()
     if record_path(folder) is None:
         raise UserError(
             f"{owner} needs its member {name} at {folder}, and it is not there. "

@@ -28,6 +28,8 @@ class FitOptions:
     # A value of --thresholds.
     thresholds: str = "calibrated"
     operating_point: OperatingPoint = field(default_factory=OperatingPoint)
+    # For each member, its say before any row is looked at. By default they are equal.
+    priors: tuple[float, ...] = ()
 
     @property
     def calibrated(self) -> bool:

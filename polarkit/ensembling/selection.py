@@ -140,7 +140,7 @@ def _apply(fits: Sequence[FittedEnsemble], raw: np.ndarray, languages: Languages
 def _choose(
     task: Task, methods: dict[str, Candidate], rows: FitData, prob: np.ndarray, pred: np.ndarray
 ) -> tuple[dict[Task, str], list[str]]:
-    """Soft voting, which is the first method, unless another leads it by more than one paired standard error."""
+    """The adaptive vote, which is the first method, unless another leads it by more than one paired standard error."""
     names, langs = list(methods), np.array(rows.languages.names, dtype=object)[rows.languages.codes]
     split = Probabilities(task.labels, langs, langs, prob[0], rows.gold)
     scores = [score_split(task, replace(split, pred=own)) for own in pred]
@@ -150,7 +150,7 @@ def _choose(
         columns = task.columns(subtask.labels)
         labelled = int((~np.isnan(rows.gold[:, columns] + prob[0][:, columns])).any(axis=1).sum())
         if labelled < MIN_ROWS_TO_CHOOSE:
-            notes.append(f"{subtask.name}: soft voting, as {labelled} labelled rows are too few to compare methods.")
+            notes.append(f"{subtask.name}: {names[0]}, as {labelled} labelled rows are too few to try other methods.")
             continue
         # A member that is silent where others speak can't stand alone.
         has_prob = (~np.isnan(prob[:, :, columns])).sum(axis=(1, 2))
@@ -162,7 +162,7 @@ def _choose(
         lead = f"{gains[best]:+.4f} (standard error {errors[best]:.4f}) on {labelled:,} cross-validated rows"
         if clear:
             chosen[subtask] = names[best]
-            notes.append(f"{subtask.name}: {names[best]}, which beats soft voting by {lead}.")
+            notes.append(f"{subtask.name}: {names[best]}, which beats {names[0]} by {lead}.")
         else:
-            notes.append(f"{subtask.name}: soft voting. The best other, {names[best]}, differs by {lead}.")
+            notes.append(f"{subtask.name}: {names[0]}. The best other, {names[best]}, differs by {lead}.")
     return chosen, notes

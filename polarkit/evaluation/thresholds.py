@@ -7,6 +7,15 @@ from polarkit.tasks import Task
 
 # The thresholds that may be moved to 0.5. One nearer to 0 or 1 would let a few rows decide, or flag at random.
 THRESHOLD_RANGE = (0.03, 0.97)
+# With fewer examples, the best threshold is the one that flags the label's rate. From here on, 0.5 does as well.
+FEW_EXAMPLES = 100
+
+
+def has_few_examples(task: Task, targets: np.ndarray) -> np.ndarray:
+    """For each label: whether its positives are few, or its negatives are and count in the score."""
+    positives, negatives = (targets >= 0.5).sum(axis=0), (targets < 0.5).sum(axis=0)
+    examples = np.minimum(positives, negatives) if task.metric == "two_class_f1" else positives
+    return (positives > 0) & (negatives > 0) & (examples < FEW_EXAMPLES)
 
 
 def is_starved(flagged: np.ndarray, positives: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ torch is imported only inside methods, so that a kind that needs none never wait
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -16,6 +16,7 @@ import numpy as np
 from polarkit.data.preparation import prepare
 from polarkit.errors import UserError
 from polarkit.registry import MODEL_KINDS
+from polarkit.settings.config import AUTO
 
 if TYPE_CHECKING:
     from polarkit.data.posts import Posts
@@ -40,6 +41,8 @@ class ModelKind:
     default_backbone: str | None = None
     opens_in_pipeline = False
     supports_lora = False
+    # Whether it knows something of language before it has seen the labels.
+    is_pretrained = False
     # Whether the Accelerate loop trains it, on any number of processes.
     trains_in_steps = False
 
@@ -47,11 +50,11 @@ class ModelKind:
         """Refuse settings that it can't work with, before any data is read."""
         if options.backbone and not self.default_backbone:
             takers = " or ".join(name for name, kind in MODEL_KINDS.items() if kind.default_backbone)
-            raise UserError(f"--backbone is for --model {takers}. To fine-tune it, give it as --model.")
+            raise UserError(f"--backbone is for --model {takers} or {AUTO}. To fine-tune it, give it as --model.")
 
-    def open_backbone(self, options: ModelOptions, task: Task) -> Backbone | None:
-        """The pretrained model or vectors that it starts from, if there are any."""
-        return None
+    def open_backbones(self, options: ModelOptions, task: Task) -> list[Backbone]:
+        """The pretrained models or vectors that it starts from."""
+        return []
 
     def load(self, run: Run, folder: Path, loader: Loader) -> Scorer:
         """A function that gives the mean probabilities of a stored run's folds."""
@@ -95,14 +98,11 @@ class EstimatorKind(ModelKind):
 
     # Whether it gives a rare class extra weight even on soft labels. It is then tuned for a threshold there too.
     balances_soft_labels = True
+    # Whether a fit takes so little time that small data is cross-validated by default.
+    fits_quickly = False
 
     def featurizer(
-        self,
-        preparation: str,
-        runtime: RuntimeOptions,
-        backbone: Backbone | None,
-        tokens: TokenStore | None,
-        cache: Path,
+        self, preparation: str, runtime: RuntimeOptions, backbones: Mapping[Backbone, TokenStore], cache: Path
     ) -> Callable[[Posts], Any]:
         """From posts to an estimator's inputs, which by default are their texts. `cache` outlasts an interruption."""
         return lambda posts: prepare(posts, preparation)
@@ -115,7 +115,7 @@ class EstimatorKind(ModelKind):
         """Fit on other rows, with any hyperparameters that `estimator` searched for. It saves a second search."""
         return self.fit(examples)
 
-    def save_shared(self, backbone: Backbone | None, folder: Path) -> None:
+    def save_shared(self, backbones: Iterable[Backbone], folder: Path) -> None:
         """Write what all of a run's folds share."""
 
     def load_estimator(self, folder: Path, task: Task) -> Estimator:
@@ -144,6 +144,9 @@ class NetworkKind(ModelKind):
     def open_backbone(self, options: ModelOptions, task: Task) -> Backbone:
         """Its `classifier` makes the `transformers` model that is trained."""
         raise NotImplementedError
+
+    def open_backbones(self, options: ModelOptions, task: Task) -> list[Backbone]:
+        return [self.open_backbone(options, task)]
 
     def load(self, run: Run, folder: Path, loader: Loader) -> Scorer:
         folds = [loader.network(run, own, self.precision or loader.precision) for own in run.model_folders(folder)]

@@ -21,10 +21,11 @@ class Run:
     languages: list[str]
     # Every flag's resolved value. A local path is reduced to its last name, since the record is shared.
     flags: dict[str, Any]
-    # The backbone's Hub id, or None for a local backbone and for other kinds.
+    # The first backbone's Hub id, or None for a local backbone and for other kinds.
     base_model: str | None
     # {"fingerprint": hash of the rows, "rows": {split: count}, "credit": a sentence on the source, or None,
-    # "license": the one that the user stated, or None}
+    # "license": the one that the user stated, or None, "cross_validated": whether its one model learnt from train and
+    # validation, which were scored in folds}
     data: dict[str, Any]
     # A hash of the weight files, which ties the probability dataset to them.
     weights_hash: str

@@ -10,6 +10,7 @@ from huggingface_hub import DatasetCardData, EvalResult, ModelCardData
 
 from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.data.preparation import NOISE
+from polarkit.data.probabilities import POOLED
 from polarkit.evaluation.metrics import Scores, metric_name
 from polarkit.models.runs import Run
 from polarkit.registry import ENSEMBLE_METHODS, MODEL_KINDS
@@ -133,7 +134,7 @@ def _columns(task: Task, metrics: Metrics) -> dict[tuple[Task, str], dict[str, A
     return {
         (subtask, split): metrics[split][subtask.name]
         for subtask in task.subtasks
-        for split in ("validation", "test")
+        for split in (POOLED if POOLED in metrics else "validation", "test")
         if subtask.name in metrics.get(split, {})
     }
 

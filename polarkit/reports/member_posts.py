@@ -34,7 +34,7 @@ def member_posts(
     data: Source, options: ReadOptions, task: Task, scored: Mapping[str, Probabilities]
 ) -> dict[str, Posts]:
     """By split, the scored rows with the members' labels. The rest of the data's training rows count as train."""
-    pools = _pools(data, options, task)
+    pools = posts_by_split(data, options, task)
     needed = "test" if "test" in scored and score_split(task, scored["test"]) else "validation"
     found, labels_agree = {}, True
     for name in sorted(scored, key=lambda name: name != needed):
@@ -76,7 +76,7 @@ def _has_labels_of(posts: Posts, split: Probabilities) -> bool:
     return bool((np.isclose(ours, theirs, atol=1e-4) | np.isnan(theirs)).all())
 
 
-def _pools(data: Source, options: ReadOptions, task: Task) -> dict[str | None, Posts]:
+def posts_by_split(data: Source, options: ReadOptions, task: Task) -> dict[str | None, Posts]:
     """The data's posts by the split that their file or their `split` cell names, and under None if neither does."""
     path, names = locate(data, options), label_names(task)
     layers: dict[str | None, list[Posts]] = {}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from polarkit.data.probabilities import Probabilities
+from polarkit.data.probabilities import Probabilities, shown_splits
 from polarkit.evaluation.group_rates import GroupRates
 from polarkit.evaluation.intervals import ROUNDS
 from polarkit.evaluation.metrics import Scores, decisions_of
@@ -31,7 +31,7 @@ def write_report(
 ) -> None:
     """`candidates` are members and methods, {name: {split: rows}}, with the rows and labels of `result`."""
     # The page opens on its first split, which should be the one furthest from training that has gold.
-    names = sorted(result, key=lambda name: (name not in metrics, name != "test", name != "validation"))
+    names = sorted(shown_splits(result), key=lambda name: (name not in metrics, name != "test", name != "validation"))
     splits = []
     for name in names:
         if len(result[name]):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from polarkit.data.probabilities import Probabilities
+from polarkit.data.probabilities import Probabilities, shown_splits
 from polarkit.data.tables import aligned
 from polarkit.evaluation.group_rates import GroupLine, GroupRates
 from polarkit.evaluation.intervals import estimate_split, figure
@@ -28,8 +28,8 @@ def language_figure(score: dict[str, Any], lang: str, decimals: int = 3) -> str:
 def score_table(metrics: dict[str, Scores], decimals: int = 3) -> str:
     """For each split of a metrics.json, a row for each language and a column for each subtask."""
     tables = []
-    for split, subtasks in metrics.items():
-        columns = _columns(subtasks)
+    for split in shown_splits(metrics):
+        columns = _columns(metrics[split])
         scores = list(columns.values())
         langs = sorted({lang for score in scores for lang in score["by_language"]})
         rows = [[lang, *(language_figure(score, lang, decimals) for score in scores)] for lang in langs]

@@ -88,12 +88,15 @@ class ModelOptions:
 
     model: str = setting(
         reference,
-        "a Hub id or folder, or a kind: probe, tfidf, svm, forest or lstm",
+        "a Hub id or folder; auto, which chooses and combines models; or a kind: probe, tfidf, svm, forest or lstm",
         default="FacebookAI/xlm-roberta-large",
     )
     backbone: str | None = setting(
-        reference, "for --model probe, which leaves it frozen (default: LaBSE)", metavar="ID|DIR"
+        values.reference_list,
+        "for --model auto or probe: pretrained models or trained runs, with commas between them",
+        metavar="ID|DIR",
     )
+    time_limit: float | None = setting(POSITIVE, "for --model auto (default: 10)", metavar="MINUTES", incidental=True)
     dry_run: bool = switch("check the data and stop", incidental=True)
     text_preparation: str = setting(one_of(*PREPARATIONS), "clean drops links and emoji", default="raw")
     max_length: int | None = setting(number(int, 8), "tokens read from each text (default: 256)")
@@ -192,8 +195,11 @@ class CombiningOptions:
     members: tuple[str, ...] = setting(
         values.references, "a run, ensemble or probability dataset: a folder or USER/NAME", default=(), metavar="MEMBER"
     )
+    fit_on: Source | None = setting(
+        source("fit_on"), "labelled rows of a new domain, in the place of those that the members stored", metavar="FILE"
+    )
     task: str | None = setting(TASK, "default: the task that the members' labels add up to")
-    method: str = setting(METHOD, "auto keeps soft unless another clearly wins", default=AUTO)
+    method: str = setting(METHOD, "auto keeps adaptive unless another clearly wins", default=AUTO)
     weights: tuple[float, ...] | None = setting(
         values.weights, "one a member; without it, weighted searches for them", metavar="0.7,0.3"
     )

@@ -8,10 +8,10 @@ from typing import Any
 
 from polarkit.errors import UserError
 from polarkit.settings.fields import settings_of
-from polarkit.settings.values import InMemory
+from polarkit.settings.values import InMemory, listed_references
 
 # The settings whose value may be a local path.
-PATHS = ("data", "model", "backbone", "teacher", "word_vectors", "extra_train", "unlabelled", "members")
+PATHS = ("data", "model", "teacher", "word_vectors", "extra_train", "unlabelled", "members", "fit_on")
 
 
 def recorded(config: Any, *groups: type) -> dict[str, Any]:
@@ -19,6 +19,8 @@ def recorded(config: Any, *groups: type) -> dict[str, Any]:
     settings = {name: own for group in groups or [config] for name, own in settings_of(group).items()}
     values = {name: getattr(config, name) for name, own in settings.items() if not own.incidental}
     values |= {name: without_local_path(values[name]) for name in PATHS if name in values}
+    if values.get("backbone"):
+        values["backbone"] = ",".join(map(without_local_path, listed_references(config.backbone)))
     return json.loads(json.dumps(values))
 
 

@@ -105,6 +105,21 @@ def references(value: Any) -> tuple[str, ...]:
     return (reference(value),) if isinstance(value, str | os.PathLike) else tuple(map(reference, _items(value)))
 
 
+def reference_list(value: Any) -> str:
+    """One or several, as the one string that is recorded. `listed_references` takes it apart."""
+    listed = [own for item in references(value) for own in listed_references(item)]
+    if not listed or len(set(listed)) < len(listed):
+        raise ValueError("give one or more different Hub ids or folders, with commas between them")
+    if listed_references(",".join(listed)) != listed:
+        raise ValueError("a folder with a comma in its path can only be given alone")
+    return ",".join(listed)
+
+
+def listed_references(value: str) -> list[str]:
+    """A comma parts them, unless it is in the name of a folder."""
+    return [value] if os.path.exists(value) else [reference(own.strip()) for own in value.split(",") if own.strip()]
+
+
 def names(value: Any) -> tuple[str, ...]:
     """A list of names, or one string with commas between them."""
     given = value.split(",") if isinstance(value, str) else map(text, _items(value))

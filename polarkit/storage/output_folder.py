@@ -16,9 +16,10 @@ from safetensors import SafetensorError
 
 from polarkit.distributed import is_main, on_main
 from polarkit.errors import UserError
+from polarkit.settings.config import AUTO
 from polarkit.settings.recorded import require_same
 from polarkit.storage.files import content_hash, read_json, write_json
-from polarkit.storage.records import ENSEMBLE_RECORD, RECORDS, RUN_RECORD, listed_files
+from polarkit.storage.records import ENSEMBLE_RECORD, RECORDS, RUN_RECORD, listed_files, read_record, record_path
 
 WORK_FOLDER = "unfinished"
 # These hold text, so a record never lists them, and a push uploads only what is listed.
@@ -35,8 +36,10 @@ class OutputFolder:
     The draft lies inside the folder, not beside it, because the folder may be a mount point.
     """
 
-    def __init__(self, path: Path, record_name: str) -> None:
+    def __init__(self, path: Path, record_name: str, command: str | None = None) -> None:
+        """`command` is a key of SIGNATURES, where that is not `record_name`: --model auto trains an ensemble."""
         self.path = path
+        self.command = command or record_name
         self.record = path / record_name
         self.work = path / WORK_FOLDER
         self.draft = self.work / "draft"
@@ -50,6 +53,15 @@ class OutputFolder:
         """Whether a complete draft waits to be moved into place."""
         return (self.draft / self.record.name).exists()
 
+    def finished_record(self) -> Path | None:
+        """That of finished work which this command may replace. train.py's is a run, or an ensemble from auto."""
+        if self.record.exists():
+            return self.record
+        other = record_path(self.path) if self.command == RUN_RECORD else None
+        return (
+            other if other and (other.name == RUN_RECORD or read_record(other)["flags"].get("model") == AUTO) else None
+        )
+
     def check_free(self, overwrite: bool) -> None:
         """Refuse, before any work is done, a folder whose contents would be lost."""
         maker = self._maker()
@@ -57,12 +69,12 @@ class OutputFolder:
             raise UserError(
                 f"polarkit did not make {self.work}, and needs that name. Rename it, or use another folder."
             )
-        if maker not in (None, self.record.name) and self._has_progress():
+        if maker not in (None, self.command) and self._has_progress():
             raise UserError(
                 f"{self.path} holds an unfinished {Path(str(maker)).stem}. Choose another --output_dir, "
                 "or finish it by running the command that began it again."
             )
-        if self.record.exists():
+        if self.finished_record():
             if not overwrite:
                 raise UserError(
                     f"{self.path} already holds finished work. "
@@ -99,7 +111,9 @@ class OutputFolder:
             # The record is pushed and pinned, so it is the page that remembers the table as it was written.
             with (self.draft / ERRORS_PAGE).open("ab") as page:
                 page.write(_table_stamp(self.draft))
-        write_json(self.draft / self.record.name, {**record, "files": sorted(files.difference(UNLISTED))})
+        # A member's own pages of errors are left behind with the draft.
+        listed = (name for name in files if Path(name).name not in UNLISTED)
+        write_json(self.draft / self.record.name, {**record, "files": sorted(listed)})
 
     def publish(self) -> None:
         """Move a sealed draft into place. A process killed at any point here can call it again."""
@@ -159,7 +173,7 @@ class OutputFolder:
         write_json(self._settings, settings)
 
     def _abandon(self) -> None:
-        if self.sealed and not self.record.exists():
+        if self.sealed and not self.finished_record():
             # These left the draft before an interruption, and no record would list them again.
             for name in self._removable_files(self.draft / self.record.name):
                 if not (self.draft / name).exists():
@@ -187,7 +201,7 @@ class OutputFolder:
     def _removable_files(self, record: Path) -> list[str]:
         """The table goes before the page that vouches for it, just as it arrives after it."""
         table = [ERRORS_TABLE] if self._has_own_table() else []
-        return [*listed_files(record), *table, ERRORS_PAGE, self.record.name]
+        return [*listed_files(record), *table, ERRORS_PAGE, record.name]
 
     def _has_own_table(self) -> bool:
         """Whether the folder's table is, byte for byte, the one that polarkit wrote."""
@@ -204,7 +218,7 @@ class OutputFolder:
 
     def _replaced_files(self) -> list[str]:
         try:
-            return self._removable_files(self.record) if self.record.exists() else []
+            return self._removable_files(record) if (record := self.finished_record()) else []
         except UserError as fault:
             raise UserError(
                 f"There is no telling which files in {self.path} may be replaced, so delete it yourself or choose "

@@ -16,7 +16,7 @@ from polarkit.tasks import Task
 
 RUN_RECORD, ENSEMBLE_RECORD = RECORDS = ("run.json", "ensemble.json")
 # The format that is written. All earlier ones are read.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # The releases whose `weights_hash` also covers a LoRA adapter.
 HASHED_ADAPTERS = ("0.1.0", "0.2.0")
 # A folder can score text without these.
@@ -87,6 +87,12 @@ class Terms(Struct):
     license: str | None = None
 
 
+class RunData(Terms):
+    """What a run says of its labelled data."""
+
+    rows: dict[str, Annotated[int, Meta(ge=0)]] = {}
+
+
 class Fit(Struct):
     """A calibration or a stacker: logistic weights with each language's additions, or a temperature."""
 
@@ -113,7 +119,7 @@ class RunRecord(CommonRecord, kw_only=True):
     preparation: str
     languages: list[str]
     base_model: str | None
-    data: Terms
+    data: RunData
     weights_hash: str
     versions: dict[str, str]
     folds: Count

@@ -43,9 +43,10 @@ def precision_of(accelerator: Accelerator) -> str:
 
 
 def _start(plan: TrainingPlan, log_folder: Path) -> Accelerator:
-    assert isinstance(plan.kind, NetworkKind) and plan.backbone
+    assert isinstance(plan.kind, NetworkKind)
+    (backbone,) = plan.backbones
     config, device = plan.config, init_distributed().device
-    precision = config.precision or plan.kind.precision or training_precision(device, plan.backbone.width)
+    precision = config.precision or plan.kind.precision or training_precision(device, backbone.width)
     if precision == "fp16" and device.type == "cpu":
         log_main("fp16 needs a GPU, so this run uses fp32.")
         precision = "fp32"

@@ -11,11 +11,9 @@ import numpy as np
 
 from polarkit.ensembling.calibration import MIN_EXAMPLES
 from polarkit.ensembling.multilevel import logit, sigmoid
-from polarkit.evaluation.thresholds import is_starved, threshold_that_flags
+from polarkit.evaluation.thresholds import FEW_EXAMPLES, is_starved, threshold_that_flags
 from polarkit.tasks import Task
 
-# From this many examples on, 0.5 was measured to be as good a threshold.
-FEW_EXAMPLES = 100
 # Logits that vary less than this are those of a collapsed model. Moving them to 0 would only flag rows at random.
 LEAST_SPREAD = 0.02
 MAX_ROUNDS, CLOSE_ENOUGH = 20, 0.01
@@ -33,19 +31,25 @@ def rare_sides(task: Task, targets: np.ndarray) -> np.ndarray:
 
 
 def fit_shift(
-    task: Task, score: Callable[[np.ndarray], np.ndarray], flags: np.ndarray, sides: np.ndarray, skewed: bool = False
+    task: Task,
+    score: Callable[[np.ndarray], np.ndarray],
+    flags: np.ndarray,
+    sides: np.ndarray,
+    skewed: bool = False,
+    matched: np.ndarray | bool = False,
 ) -> np.ndarray:
     """What to add to each label's logit. `score` gives held-out rows' probabilities under such a shift.
 
     `flags` says which of those rows should be flagged, but only their number is used. A rare side is moved where it is
     starved. A `skewed` model, which learnt from a teacher or from picked rows, is also moved wherever there are enough
-    flags to go by.
+    flags to go by. A `matched` label is always moved.
     """
     shift, known = np.zeros(len(task.labels)), ~np.isnan(flags)
     wanted, rows = np.nansum(flags, axis=0).round().astype(int), known.sum(axis=0)
     margins = _margins(task, score(shift))
     flagged = ((margins >= 0) & known).sum(axis=0)
     moved = np.where(sides < 0, is_starved(rows - flagged, rows - wanted), (sides > 0) & is_starved(flagged, wanted))
+    moved |= matched & (wanted > 0)
     if skewed:
         moved |= np.minimum(wanted, rows - wanted) >= MIN_EXAMPLES
     moved &= margins.std(axis=0) > LEAST_SPREAD

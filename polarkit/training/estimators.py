@@ -1,10 +1,10 @@
 """Fitting one fold of a kind that needs no loop."""
 
 import contextlib
-import functools
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,79 +12,131 @@ from polarkit.data.posts import Posts
 from polarkit.data.splits import assign_folds
 from polarkit.distributed import log_main
 from polarkit.errors import UserError
+from polarkit.evaluation.thresholds import has_few_examples
 from polarkit.models.kind import Estimator, EstimatorKind, Examples
 from polarkit.training.base_rates import fit_shift, rare_sides
-from polarkit.training.folds import CROSS_FITTED, FoldResult, FoldSpec, held_out_posts, scored_posts
+from polarkit.training.folds import CROSS_FITTED, USUAL_FOLDS, FoldResult, FoldSpec, held_out_posts, scored_posts
+from polarkit.training.learning_curve import half_of, measure_gain
 from polarkit.training.plan import TrainingPlan
 
 # With fewer held-out rows than these, folds of the training rows are held out too: to find a shift, and to calibrate.
 ENOUGH_ROWS, ENOUGH_TO_CALIBRATE = 2000, 300
-INNER_FOLDS = 5
+
+
+class Trial(NamedTuple):
+    """An estimator that left out some of a fold's training rows, and their numbers."""
+
+    model: Estimator
+    rows: np.ndarray
 
 
 def fit_estimator(
     plan: TrainingPlan, kind: EstimatorKind, featurize: Callable[[Posts], Any], fold: FoldSpec, folder: Path | None
 ) -> FoldResult:
-    config, task, posts = plan.config, plan.task, fold.train
-    # On soft labels bce is the default, and not the user's wish.
-    tune_for_threshold = config.loss != "bce" or (kind.balances_soft_labels and config.targets == "soft")
-
-    def examples(rows: Posts, targets: np.ndarray) -> Examples:
-        return Examples(task, rows, featurize(rows), targets, config.seed, tune_for_threshold)
-
-    def score(model: Estimator, rows: Posts) -> np.ndarray:
-        return model.predict_proba(featurize(rows), rows.langs)
-
-    log_main(f"Fitting {fold.name}." if config.folds else f"Fitting the {fold.name} on {len(posts):,} rows.")
-    targets, flags = plan.labels(posts), task.mask_unreliable(posts.gold, posts.langs)
-    if plan.teacher:
-        targets, _, flags = plan.teacher.teach(posts, targets, config.teacher_weight)
-    model = kind.fit(examples(posts, targets))
-
-    @functools.cache
-    def inner_folds() -> list[tuple[Estimator, np.ndarray]]:
-        return _cross_fitted(lambda *own: kind.fit_like(model, examples(*own)), posts, targets)
-
-    held_out = held_out_posts(plan.corpus, fold)
-    picked = posts.column("picked")
-    shift, sides = fold.shift, rare_sides(task, flags[~picked])
-    skewed = bool(plan.teacher or (tune_for_threshold and picked.any()))
-    if shift is None and (skewed or (tune_for_threshold and sides.any())):
-        trials = [(model, held_out, task.mask_unreliable(held_out.gold, held_out.langs))]
-        if plan.teacher or len(held_out) < ENOUGH_ROWS:
-            trials = [(own, posts.take(rows), flags[rows]) for own, rows in inner_folds()] or trials
-
-        def held_out_prob(shift: np.ndarray) -> np.ndarray:
-            return np.concatenate([score(own.shifted(shift), rows) for own, rows, _ in trials])
-
-        wanted = np.concatenate([own for _, _, own in trials])
-        shift = fit_shift(task, held_out_prob, wanted, sides, skewed).tolist()
-
-    def finished(estimator: Estimator) -> Estimator:
-        return estimator.shifted(np.array(shift)) if shift else estimator
-
-    final = finished(model)
-    prob = {name: score(final, own) for name, own in scored_posts(plan.corpus, fold).items()}
-    if not config.folds and not fold.is_refit and len(held_out) < ENOUGH_TO_CALIBRATE:
-        prob[CROSS_FITTED] = np.full(targets.shape, np.nan, np.float32)
-        for own, rows in inner_folds():
-            prob[CROSS_FITTED][rows] = score(finished(own), posts.take(rows))
+    config, corpus = plan.config, plan.corpus
+    log_main(f"Fitting {fold.name}." if config.folds else f"Fitting the {fold.name} on {len(fold.train):,} rows.")
+    fit = EstimatorFit(plan, kind, featurize, fold)
+    shift = fit.find_shift() if fold.shift is None else fold.shift
+    final = _shifted(fit.model, shift)
+    scored = scored_posts(corpus, fold)
+    prob = {name: fit.score(final, own) for name, own in scored.items() if name == "test" or not fold.inner}
+    history = {}
+    if fold.inner:
+        labelled = fold.train.take(slice(len(corpus.train) + len(corpus.validation)))
+        held_out = fit.cross_fitted(fit.trials, shift)[: len(labelled)]
+        prob["train"], prob["validation"] = np.split(held_out, [len(corpus.train)])
+        if plan.measures_learning:
+            halves = fit.planned_trials(half_of)
+            with_half = fit.cross_fitted(halves, fit.find_shift(halves))[: len(labelled)]
+            history = {"learning_curve": measure_gain(plan.task, labelled, with_half, held_out)}
+    elif not config.folds and not fold.is_refit and len(fit.held_out) < ENOUGH_TO_CALIBRATE:
+        prob[CROSS_FITTED] = fit.cross_fitted(fit.trials, shift)
     if folder:
         final.save(folder)
     if folder and fold.number == 0:
-        kind.save_shared(plan.backbone, folder)
-    return FoldResult(prob, {}, shift)
+        kind.save_shared(plan.backbones, folder)
+    return FoldResult(prob, history, shift)
 
 
-def _cross_fitted(
-    fit: Callable[[Posts, np.ndarray], Estimator], posts: Posts, targets: np.ndarray
-) -> list[tuple[Estimator, np.ndarray]]:
-    """Estimators that each left a fold out, with that fold's rows: as many as give enough rows."""
-    trials: list[tuple[Estimator, np.ndarray]] = []
-    # A few large groups can't be dealt into that many folds.
-    with contextlib.suppress(UserError):
-        folds = assign_folds(posts, INNER_FOLDS)
-        for held in (folds == fold for fold in range(INNER_FOLDS)):
-            if sum(len(rows) for _, rows in trials) < ENOUGH_ROWS:
-                trials.append((fit(posts.take(~held), targets[~held]), np.flatnonzero(held & ~posts.column("picked"))))
-    return trials
+class EstimatorFit:
+    """One fold's estimator, and others like it that show how it does on rows that it has not seen."""
+
+    def __init__(
+        self, plan: TrainingPlan, kind: EstimatorKind, featurize: Callable[[Posts], Any], fold: FoldSpec
+    ) -> None:
+        self.plan, self.kind, self.featurize, self.fold = plan, kind, featurize, fold
+        config, posts = plan.config, fold.train
+        # On soft labels bce is the default, and not the user's wish.
+        self.tune_for_threshold = config.loss != "bce" or (kind.balances_soft_labels and config.targets == "soft")
+        self.targets, self.flags = plan.labels(posts), plan.task.mask_unreliable(posts.gold, posts.langs)
+        if plan.teacher:
+            self.targets, _, self.flags = plan.teacher.teach(posts, self.targets, config.teacher_weight)
+        self.held_out = held_out_posts(plan.corpus, fold)
+        self.model = kind.fit(self._examples(posts, self.targets))
+
+    def score(self, model: Estimator, posts: Posts) -> np.ndarray:
+        return model.predict_proba(self.featurize(posts), posts.langs)
+
+    @cached_property
+    def trials(self) -> list[Trial]:
+        """The fold's own `inner` ones, or else as many as give enough rows."""
+        if self.fold.inner:
+            return self.planned_trials(lambda posts: posts)
+        posts, trials = self.fold.train, list[Trial]()
+        # A few large groups can't be dealt into that many folds.
+        with contextlib.suppress(UserError):
+            folds = assign_folds(posts, USUAL_FOLDS)
+            for held in (folds == fold for fold in range(USUAL_FOLDS)):
+                if sum(len(trial.rows) for trial in trials) < ENOUGH_ROWS:
+                    model = self._fit_again(posts.take(~held), self.targets[~held])
+                    trials.append(Trial(model, np.flatnonzero(held & ~posts.column("picked"))))
+        return trials
+
+    def planned_trials(self, part_of: Callable[[Posts], Posts]) -> list[Trial]:
+        """One for each `inner` fold, fitted on a part of that fold's training rows."""
+        trials = []
+        for inner in self.fold.inner:
+            posts = part_of(inner.train)
+            rows = np.r_[inner.scored["train"], len(self.plan.corpus.train) + inner.scored["validation"]]
+            trials.append(Trial(self._fit_again(posts, self.plan.labels(posts)), rows))
+        return trials
+
+    def cross_fitted(self, trials: list[Trial], shift: list[float] | None) -> np.ndarray:
+        """A score for each training row that a trial left out, and NaN for the rest."""
+        prob = np.full(self.targets.shape, np.nan, np.float32)
+        for model, rows in trials:
+            prob[rows] = self.score(_shifted(model, shift), self.fold.train.take(rows))
+        return prob
+
+    def find_shift(self, trials: list[Trial] | None = None) -> list[float] | None:
+        """For the estimator, or else for the given trials."""
+        task, teacher, posts = self.plan.task, self.plan.teacher, self.fold.train
+        picked = posts.column("picked")
+        sides = rare_sides(task, self.flags[~picked])
+        few = has_few_examples(task, self.flags[~picked]) & self.tune_for_threshold
+        skewed = bool(teacher or (self.tune_for_threshold and picked.any()))
+        if not (skewed or few.any()):
+            return None
+        if not trials and (teacher or len(self.held_out) < ENOUGH_ROWS):
+            trials = self.trials
+        judged = [(model, posts.take(rows), self.flags[rows]) for model, rows in trials or ()] or [
+            (self.model, self.held_out, task.mask_unreliable(self.held_out.gold, self.held_out.langs))
+        ]
+        inputs = [(model, self.featurize(own), own.langs) for model, own, _ in judged]
+
+        def held_out_prob(shift: np.ndarray) -> np.ndarray:
+            return np.concatenate([model.shifted(shift).predict_proba(own, langs) for model, own, langs in inputs])
+
+        wanted = np.concatenate([flags for _, _, flags in judged])
+        return fit_shift(task, held_out_prob, wanted, sides, skewed, matched=few).tolist()
+
+    def _examples(self, posts: Posts, targets: np.ndarray) -> Examples:
+        plan = self.plan
+        return Examples(plan.task, posts, self.featurize(posts), targets, plan.config.seed, self.tune_for_threshold)
+
+    def _fit_again(self, posts: Posts, targets: np.ndarray) -> Estimator:
+        return self.kind.fit_like(self.model, self._examples(posts, targets))
+
+
+def _shifted(model: Estimator, shift: list[float] | None) -> Estimator:
+    return model.shifted(np.array(shift)) if shift else model

@@ -7,12 +7,14 @@ import numpy as np
 
 from polarkit.data.corpus import Corpus
 from polarkit.data.posts import Posts, concatenate
-from polarkit.data.probabilities import Probabilities
+from polarkit.data.probabilities import SPLITS, Probabilities
 from polarkit.ensembling.rates import Tilt
+from polarkit.errors import UserError
 
 # A key of `FoldResult.prob`, for the fold's own training rows. Models that each left some out have scored them, and
 # the rest are NaN.
 CROSS_FITTED = "cross-fitted"
+USUAL_FOLDS = 5
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class FoldSpec:
     shift: list[float] | None = None
     # Whether it is the second model of --refit, which takes its epochs and its shift from the first.
     is_refit: bool = False
+    # Where it trains on train and validation both: the models that score those rows for it, and are not kept.
+    inner: tuple["FoldSpec", ...] = ()
 
 
 @dataclass(frozen=True)
@@ -68,20 +72,35 @@ def plan_folds(corpus: Corpus, folds: int | None, refit: bool) -> list[FoldSpec]
     return specs
 
 
+def plan_cross_validation(corpus: Corpus, folds: int | None) -> list[FoldSpec]:
+    """One model for all labelled rows, which are scored in the folds of `--folds K --refit`."""
+    try:
+        inner = tuple(plan_folds(corpus, folds or USUAL_FOLDS, refit=True))
+    except UserError:
+        if folds:
+            raise
+        # A few large groups can't be dealt into that many folds, but validation shows that there are two.
+        inner = tuple(plan_folds(corpus, 2, refit=True))
+    pool = concatenate([corpus.train, corpus.validation])
+    rows = corpus.training_rows(pool, pool.take(slice(0)))
+    every = {name: np.arange(len(getattr(corpus, name))) for name in SPLITS}
+    return [FoldSpec("cross-validated model", rows, False, every, inner=inner)]
+
+
 def scored_posts(corpus: Corpus, fold: FoldSpec) -> dict[str, Posts]:
     return {name: getattr(corpus, name).take(rows) for name, rows in fold.scored.items() if len(rows)}
 
 
 def held_out_posts(corpus: Corpus, fold: FoldSpec) -> Posts:
     """The rows that the fold's model has not trained on and may be adjusted by, which test rows never are."""
-    parts = [posts for name, posts in scored_posts(corpus, fold).items() if name != "test"]
+    parts = [posts for name, posts in scored_posts(corpus, fold).items() if name != "test" and not fold.inner]
     return concatenate(parts or [corpus.train.take(slice(0))])
 
 
 def average_folds(corpus: Corpus, folds: Sequence[FoldSpec], results: Sequence[FoldResult]) -> dict[str, Probabilities]:
     """For each row that was scored, the mean over the models that scored it."""
     splits = {}
-    for name in ("train", "validation", "test"):
+    for name in SPLITS:
         posts = getattr(corpus, name)
         total, count = np.zeros(posts.gold.shape), np.zeros(len(posts))
         for fold, result in zip(folds, results, strict=True):

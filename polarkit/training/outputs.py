@@ -7,7 +7,7 @@ import numpy as np
 
 import polarkit
 from polarkit.data.posts import Posts
-from polarkit.data.probabilities import SPLITS, Probabilities, joined, write_probabilities
+from polarkit.data.probabilities import SPLITS, Probabilities, joined, with_pooled, write_probabilities
 from polarkit.ensembling.calibration import Calibration
 from polarkit.ensembling.rates import calibrated, fit_to_rates
 from polarkit.evaluation.intervals import estimate_splits
@@ -39,19 +39,21 @@ def write_records(
         preparation=config.text_preparation,
         languages=sorted(set(corpus.train.langs)),
         flags={**plan.flags(), "precision": precision},
-        base_model=plan.backbone.hub_id if plan.backbone else None,
+        base_model=next((backbone.hub_id for backbone in plan.backbones), None),
         data={
             "fingerprint": plan.fingerprint,
             "rows": {name: len(getattr(corpus, name)) for name in SPLITS},
             "credit": config.data_credit or corpus.credit,
             "license": config.license or terms_of({"credit": corpus.credit}).license,
+            "cross_validated": bool(plan.folds[0].inner),
         },
         weights_hash=weights_hash(draft),
         versions={"polarkit": polarkit.__version__, **versions},
         folds=config.folds or 1,
         calibration=calibration,
     )
-    metrics = estimate_splits(task, splits)
+    judged = with_pooled(splits) if plan.folds[0].inner else splits
+    metrics = estimate_splits(task, judged)
     root_metrics = estimate_splits(task, average_folds(corpus, plan.folds[:1], results[:1])) if config.folds else None
     write_probabilities(draft / "probabilities", splits)
     write_json(draft / "metrics.json", metrics)
@@ -60,7 +62,7 @@ def write_records(
             draft / "history.json", {fold.name: own.history for fold, own in zip(plan.folds, results, strict=True)}
         )
     write_run_card(draft, run, metrics, root_metrics)
-    write_report(draft / "report.html", task, f"Run: {workspace.path.resolve().name}", splits, metrics)
+    write_report(draft / "report.html", task, f"Run: {workspace.path.resolve().name}", judged, metrics)
     write_errors(draft, task, corpus.labelled, splits, config.group_column)
     workspace.seal(run.to_json())
 

@@ -9,29 +9,33 @@ import numpy as np
 
 from polarkit.data.check import describe
 from polarkit.data.copies import differ_as_copies
-from polarkit.data.corpus import load_corpus, read_unlabelled
+from polarkit.data.corpus import Corpus, read_unlabelled
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, concatenate, given_labels
 from polarkit.data.probabilities import SPLITS
-from polarkit.distributed import log_main
-from polarkit.models.kind import NetworkKind, kind_of
+from polarkit.models.kind import EstimatorKind, NetworkKind, kind_of
 from polarkit.models.language_id import Identifier
 from polarkit.models.neural.tokens import TokenStore
 from polarkit.settings.config import TrainConfig
 from polarkit.settings.recorded import recorded
 from polarkit.settings.values import Source
-from polarkit.training.folds import plan_folds
+from polarkit.training.folds import plan_cross_validation, plan_folds
 from polarkit.training.recipe import Recipe, resolve_defaults, resolve_targets
 
 if TYPE_CHECKING:
     from polarkit.training.distillation import Teacher
 
+# A smaller validation split is too small to judge a model by, and its labels are better spent on training.
+SMALL_VALIDATION = 1000
+
 
 class TrainingPlan:
-    """A run's plan, made from its settings and its data. Making one prints the data check."""
+    """A run's plan, made from its settings and its data."""
 
-    def __init__(self, given: TrainConfig) -> None:
+    def __init__(self, given: TrainConfig, corpus: Corpus, is_member: bool = False) -> None:
+        """A member of --model auto that is an estimator is always cross-validated, and measures its learning curve."""
+        self.measures_learning = is_member
+        self.given = given
         self.kind = kind = kind_of(given.model)
-        corpus = load_corpus(given)
         self.task = corpus.task.trusting_all_labels() if given.trust_all_labels else corpus.task
         self.corpus = replace(corpus, task=self.task)
         self.fingerprint = corpus.fingerprint
@@ -39,14 +43,12 @@ class TrainingPlan:
             self._add_unlabelled(given.unlabelled, given)
         targets, loss = resolve_targets(given, has_soft_labels=corpus.train.soft is not None)
 
-        # Only the kinds that start from a pretrained model or from word vectors have these two.
-        self.backbone = kind.open_backbone(given, self.task)
-        self.tokens: TokenStore | None = None
-        truncated = None
-        if self.backbone:
-            parts = [corpus.train, corpus.validation, corpus.test, self.corpus.extra]
-            self.tokens = TokenStore(self.backbone.encoder, concatenate([part for part in parts if part]))
-            truncated = {name: self.tokens.truncated(getattr(corpus, name)) for name in SPLITS}
+        # Each pretrained model or file of word vectors that the kind starts from, with its tokens for all the rows.
+        parts = [part for part in (corpus.train, corpus.validation, corpus.test, self.corpus.extra) if part]
+        self.backbones = {
+            backbone: TokenStore(backbone.encoder, concatenate(parts))
+            for backbone in kind.open_backbones(given, self.task)
+        }
 
         # The settings with their open choices made. A network's hyperparameters are in `recipe`.
         self.config = replace(
@@ -55,15 +57,31 @@ class TrainingPlan:
             loss=loss,
             lora=given.lora and kind.supports_lora,
             backbone=given.backbone or kind.default_backbone,
-            max_length=self.backbone.encoder.limit if self.backbone else given.max_length,
+            max_length=max((own.encoder.limit for own in self.backbones), default=given.max_length),
         )
         self.recipe: Recipe | None = None
-        if isinstance(kind, NetworkKind) and self.backbone and self.tokens:
-            model = (self.backbone.width, self.backbone.has_mlm_head)
-            lengths = self.tokens.of(corpus.train).lengths
+        if isinstance(kind, NetworkKind):
+            ((backbone, tokens),) = self.backbones.items()
+            model, lengths = (backbone.width, backbone.has_mlm_head), tokens.of(corpus.train).lengths
             self.recipe = resolve_defaults(self.config, kind.recipe_defaults, self.task, *model, lengths)
-        log_main(describe(self.corpus, truncated))
-        self.folds = plan_folds(self.corpus, given.folds, given.refit)
+
+        is_small = corpus.split_off_validation and len(corpus.validation) < SMALL_VALIDATION
+        is_left_open = not (given.folds or given.refit or given.teacher)
+        if isinstance(kind, EstimatorKind) and (is_member or (kind.fits_quickly and is_small and is_left_open)):
+            self.folds = plan_cross_validation(self.corpus, given.folds)
+            self.config = replace(self.config, folds=None)
+        else:
+            self.folds = plan_folds(self.corpus, given.folds, given.refit)
+
+    def data_check(self) -> str:
+        truncated = {
+            name: max(tokens.truncated(getattr(self.corpus, name)) for tokens in self.backbones.values())
+            for name in (SPLITS if self.backbones else ())
+        }
+        check = describe(self.corpus, truncated or None)
+        if inner := self.folds[0].inner:
+            check += f"\n- The model learns from validation too. Both splits are scored in {len(inner)} folds."
+        return check
 
     def _add_unlabelled(self, source: Source, given: TrainConfig) -> None:
         texts, extra = read_unlabelled(source, self.corpus, given), self.corpus.extra
@@ -98,8 +116,8 @@ class TrainingPlan:
         if self.config.folds and differ_as_copies(concatenate(self.corpus.shared or self.corpus.unsampled[:2])):
             # Earlier releases dealt such rows into other folds, so what they finished belongs to other rows.
             settings["data"] += " with copies"
-        if self.backbone:
-            settings["model"] += f" ({self.backbone.fingerprint()[:12]})"
+        for backbone in self.backbones:
+            settings["model"] += f" ({backbone.fingerprint()[:12]})"
         if self.teacher:
             settings["teacher"] += f" ({self.teacher.fingerprint[:12]})"
         return settings

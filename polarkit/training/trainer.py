@@ -42,9 +42,9 @@ class NetworkTrainer:
     """One fold's model, batches and loss: all that the loop in train.py needs besides an optimizer."""
 
     def __init__(self, plan: TrainingPlan, fold: FoldSpec, accelerator: Accelerator, epochs: float) -> None:
-        assert plan.backbone and plan.tokens and plan.recipe
+        assert plan.recipe
         self.plan, self.fold, self.accelerator = plan, fold, accelerator
-        self.backbone, self.tokens, self.recipe = plan.backbone, plan.tokens, plan.recipe
+        ((self.backbone, self.tokens),), self.recipe = plan.backbones.items(), plan.recipe
         config, recipe, task, backbone, device = plan.config, self.recipe, plan.task, self.backbone, accelerator.device
         self.precision = precision_of(accelerator)
         self.seed = recipe.seed + 1000 * (fold.number or 0)

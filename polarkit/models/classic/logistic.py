@@ -15,6 +15,21 @@ MAX_ITERATIONS = 200
 TINY = 1e-20
 
 
+class SideBySide:
+    """A dense and a sparse matrix as the columns of one, so that neither has to take the other's form."""
+
+    def __init__(self, left: np.ndarray, right: sparse.csr_array) -> None:
+        self.left, self.right = left, right
+        self.shape = (len(left), left.shape[1] + right.shape[1])
+
+    def __matmul__(self, weights: np.ndarray) -> np.ndarray:
+        left, right = np.split(weights, [self.left.shape[1]])
+        return self.left @ left + self.right @ right
+
+    def transposed_times(self, values: np.ndarray) -> np.ndarray:
+        return np.vstack([self.left.T @ values, self.right.T @ values])
+
+
 def balance(targets: np.ndarray) -> np.ndarray:
     """How much each row counts as a positive and as a negative, (2, rows, labels), so that the classes weigh alike."""
     sides = np.nan_to_num(np.stack([targets, 1 - targets]))
@@ -28,7 +43,7 @@ def label_probabilities(logits: np.ndarray, task: Task) -> np.ndarray:
 
 
 def fit_logistic(
-    features: sparse.csr_array | np.ndarray,
+    features: sparse.csr_array | np.ndarray | SideBySide,
     positive: np.ndarray,
     negative: np.ndarray,
     variance: np.ndarray | float,
@@ -54,7 +69,8 @@ def fit_logistic(
     # Weights are in units of the prior's deviation, where the penalty is half their squared length.
     deviation = np.sqrt(variance, dtype=np.float32)
     for _ in range(MAX_ITERATIONS):
-        gradient = features.T @ (mass * expit(logits) - positive)
+        residual = mass * expit(logits) - positive
+        gradient = features.transposed_times(residual) if isinstance(features, SideBySide) else features.T @ residual
         gradient *= deviation
         gradient += weights
         size = _dot(gradient, gradient)

@@ -158,6 +158,7 @@ class Tfidf(EstimatorKind):
 
     name = "tfidf"
     description = "Logistic regression over hashed character TF-IDF"
+    fits_quickly = True
 
     def fit(self, examples: Examples) -> TfidfModel:
         return fit(examples.posts, examples.inputs, examples.targets, examples.task)

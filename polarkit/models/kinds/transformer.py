@@ -20,6 +20,7 @@ class Transformer(NetworkKind):
     is_default = True
     opens_in_pipeline = True
     supports_lora = True
+    is_pretrained = True
 
     def open_backbone(self, options: ModelOptions, task: Task) -> "Backbone":
         from polarkit.models.neural.backbone import Backbone

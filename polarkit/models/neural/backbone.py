@@ -19,6 +19,7 @@ from polarkit.models.neural.tokens import Encoder
 from polarkit.settings.config import ModelOptions
 from polarkit.storage import hub
 from polarkit.storage.files import content_hash
+from polarkit.storage.records import record_path
 from polarkit.tasks import Task
 
 MAX_LENGTH = 256
@@ -32,6 +33,8 @@ class Backbone:
         """`flag` is the one that named `ref`, for messages."""
         self.flag, self.ref = flag, ref
         self.source, self.revision = hub.split_revision(ref)
+        if record_path(Path(ref)) and not Path(ref, "config.json").exists():
+            raise UserError(f"{flag} {ref} holds no fine-tuned transformer. Name a run that pipeline() can load.")
         self.config, tokenizer = self._open()
         self.hub_id = None if Path(self.source).exists() else ref
         self.same_task = tuple(name for _, name in sorted(self.config.id2label.items())) == task.classes

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import transformers
 
+from polarkit.deadline import require_time
 from polarkit.models.fast import cpu
 from polarkit.models.neural import lstm
 from polarkit.models.neural.batches import Batcher, is_packable
@@ -94,5 +95,8 @@ class TorchBackend:
         self.network.eval()
         with torch.no_grad(), torch.autocast(device.type, self.autocast, enabled=self.autocast is not None):
             # One copy back at the end, so that the device never waits for the host.
-            logits = [self.network(to_device(batch, device))["logits"] for batch in batches]
+            logits = []
+            for batch in batches:
+                require_time()
+                logits.append(self.network(to_device(batch, device))["logits"])
         return torch.cat(logits).float().cpu().numpy()

@@ -2,11 +2,13 @@
 
 from functools import cached_property
 from pathlib import Path
+from time import monotonic
 
 import numpy as np
 from tqdm import tqdm
 
 from polarkit.data.posts import Posts
+from polarkit.deadline import require_time
 from polarkit.errors import UserError
 from polarkit.models.neural.backbone import Backbone
 from polarkit.models.neural.devices import own_device
@@ -15,15 +17,15 @@ from polarkit.models.neural.tokens import TokenStore
 from polarkit.settings.config import RuntimeOptions
 from polarkit.storage.files import atomic_file
 
-# About a minute's work on a CPU, which is the most that an interruption costs.
-ROWS_A_FILE = 8192
+# A minute's work on a CPU, or less, which is the most that an interruption costs.
+ROWS_A_FILE = 2048
 
 
 class Features:
-    """Those of every text in `tokens`. The files in `folder` let an interrupted run go on."""
+    """Those of every text in `tokens`. Files whose paths begin with `stem` let an interrupted run go on."""
 
-    def __init__(self, backbone: Backbone, tokens: TokenStore, runtime: RuntimeOptions, folder: Path) -> None:
-        self.backbone, self.tokens, self.runtime, self.folder = backbone, tokens, runtime, folder
+    def __init__(self, backbone: Backbone, tokens: TokenStore, runtime: RuntimeOptions, stem: Path) -> None:
+        self.backbone, self.tokens, self.runtime, self.stem = backbone, tokens, runtime, stem
 
     def of(self, posts: Posts) -> np.ndarray:
         return self._all[self.tokens.rows_of(posts)]
@@ -35,13 +37,16 @@ class Features:
         pooler, parts = Pooler(body, pad_id, own_device(), runtime.precision, runtime.max_tokens_per_batch), []
         with tqdm(desc="computing features", total=len(tokens), unit=" rows") as bar:
             for start in range(0, len(tokens), ROWS_A_FILE):
-                path = self.folder / f"features-{start}.npy"
+                path = Path(f"{self.stem}-{start}.npy")
                 if not path.exists():
-                    features = pooler.features(tokens.take(np.arange(start, min(start + ROWS_A_FILE, len(tokens)))))
+                    began, end = monotonic(), min(start + ROWS_A_FILE, len(tokens))
+                    features = pooler.features(tokens.take(np.arange(start, end)))
                     if not np.isfinite(features).all():
                         raise UserError(f"--backbone {backbone.ref} gives states that are not finite. Pass --fp32.")
                     with atomic_file(path) as draft:
                         np.save(draft, features)
+                    # Giving up early leaves time for a smaller backbone.
+                    require_time((monotonic() - began) * tokens.lengths[end:].sum() / tokens.lengths[start:end].sum())
                 parts.append(np.load(path, mmap_mode="r"))
                 bar.update(len(parts[-1]))
         return np.concatenate(parts)

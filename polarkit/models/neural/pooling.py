@@ -1,4 +1,4 @@
-"""A frozen backbone as a source of features: the mean of a text's token states, at the middle and the last layer."""
+"""A frozen backbone as a source of features: the mean of a text's token states, at three of its layers."""
 
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,13 @@ def load_body(source: Path | str, **options: Any) -> Any:
     return load_model(source, transformers.AutoModel, **options)
 
 
+def pooled_depths(layers: int) -> tuple[int, ...]:
+    """Stored heads depend on this order, and those of formats 2 and 3 read only the first two."""
+    return layers // 2, layers, 3 * layers // 4
+
+
 class MeanStates(Network):
-    """The middle layer still holds a text's wording and tone, which a sentence encoder's last layer drops."""
+    """The inner layers still hold a text's wording and tone, which a sentence encoder's last layer drops."""
 
     def _padded(self, batch: dict[str, Any], mlm_positions: torch.Tensor | None) -> tuple[torch.Tensor, Any]:
         config, mask = self.model.config, batch["attention_mask"].bool()
@@ -28,20 +33,22 @@ class MeanStates(Network):
         has_decoder = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
         body = self.model.get_encoder() if has_decoder else self.model
         states = body(**batch, output_hidden_states=True).hidden_states
-        layers = [states[(len(states) - 1) // 2], states[-1]]
+        layers = [states[depth] for depth in pooled_depths(len(states) - 1)]
         if any(layer.shape[:2] != mask.shape for layer in layers):
             raise UserError(f"A {config.model_type} model has no state for each token. Choose another --backbone.")
         return _means([layer[mask] for layer in layers], mask.sum(1)), None
 
     def _packed(self, batch: dict[str, Any], mlm_positions: torch.Tensor | None) -> tuple[torch.Tensor, Any]:
-        middle, layout = self._embed(batch)
-        hidden, layers = middle, self.model.encoder.layer
+        hidden, layout = self._embed(batch)
+        layers = self.model.encoder.layer
+        depths, states = pooled_depths(len(layers)), {0: hidden}
         for depth, layer in enumerate(layers, 1):
             hidden = packed_layer(layer, hidden, layout)
-            if depth == len(layers) // 2:
-                middle = hidden
+            if depth in depths:
+                states[depth] = hidden
         firsts = batch["firsts"]
-        return _means([middle, hidden], firsts.diff(append=firsts.new_full((1,), len(hidden)))), None
+        lengths = firsts.diff(append=firsts.new_full((1,), len(hidden)))
+        return _means([states[depth] for depth in depths], lengths), None
 
 
 def _means(layers: list[torch.Tensor], lengths: torch.Tensor) -> torch.Tensor:

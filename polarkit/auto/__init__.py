@@ -1,0 +1,1 @@
+"""--model auto: choosing, training and combining models within a time limit."""

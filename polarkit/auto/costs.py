@@ -1,0 +1,80 @@
+"""How long a member will take on this machine, before its weights are downloaded."""
+
+import functools
+from time import perf_counter
+from typing import NamedTuple
+
+import torch
+
+from polarkit.models.neural.backbone import Backbone
+from polarkit.models.neural.devices import DTYPES, own_device, training_precision
+from polarkit.training.folds import scored_posts
+from polarkit.training.plan import TrainingPlan
+
+# The share of a plain matrix product's speed that a model reaches. A GPU's figures are cautious guesses.
+SCORING_EFFICIENCY, TRAINING_EFFICIENCY, GPU_EFFICIENCY = 0.7, 0.4, 0.2
+# The least that a training step takes, however few rows it has.
+STEP_SECONDS = 0.05
+# Loading, saving and hashing weights, for each unit of a backbone's width.
+STORAGE_SECONDS = 0.008
+# All the fits of a probe's head, for each row and each unit of width.
+HEAD_SECONDS = 4e-6
+
+
+class Cost(NamedTuple):
+    """In seconds."""
+
+    # In the backbones, where a deadline can stop the work, and after them.
+    computing: float
+    finishing: float
+
+
+def gpu_memory() -> int:
+    """In bytes, or 0 without a CUDA device."""
+    device = own_device()
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+
+
+def cost_of(plan: TrainingPlan) -> Cost:
+    on_cpu, precision = own_device().type == "cpu", plan.config.precision
+    scoring, training = (SCORING_EFFICIENCY, TRAINING_EFFICIENCY) if on_cpu else (GPU_EFFICIENCY, GPU_EFFICIENCY)
+    computing = finishing = 0.0
+    for backbone, store in plan.backbones.items():
+        token_seconds = _operations_a_token(backbone) / operations_a_second(precision)
+        storing = STORAGE_SECONDS * backbone.width
+        finishing += storing
+        if not plan.recipe:
+            computing += store.tokens.lengths.sum() * token_seconds / scoring
+            finishing += HEAD_SECONDS * len(plan.folds[0].train) * backbone.width
+            continue
+        for fold in plan.folds:
+            lengths, recipe = store.of(fold.train).lengths, plan.recipe
+            step_tokens = recipe.tokens_per_step or lengths.mean() * (recipe.per_device_train_batch_size or 1)
+            steps = recipe.max_steps or lengths.sum() * recipe.num_train_epochs / step_tokens
+            scored = sum(store.of(posts).lengths.sum() for posts in scored_posts(plan.corpus, fold).values())
+            # The backward pass takes twice the forward one.
+            computing += steps * max(3 * step_tokens * token_seconds / training, STEP_SECONDS)
+            computing += scored * token_seconds / scoring + storing
+    return Cost(float(computing), finishing)
+
+
+def _operations_a_token(backbone: Backbone) -> float:
+    """A layer has 12 weights for each square of its width, and each takes a product and a sum."""
+    return 24 * backbone.width**2 * getattr(backbone.config, "num_hidden_layers", 1)
+
+
+@functools.cache
+def operations_a_second(precision: str | None) -> float:
+    """Timed now, so that it also shows how busy the machine is."""
+    device = own_device()
+    size = 1024 if device.type == "cpu" else 4096
+    if precision is None or (precision, device.type) == ("fp16", "cpu"):
+        precision = training_precision(device, size)
+    matrix = torch.ones(size, size, device=device, dtype=DTYPES[precision])
+    # The first product also starts the library.
+    (matrix @ matrix)[0, 0].item()
+    start, products = perf_counter(), 0
+    while perf_counter() - start < 0.3:
+        (matrix @ matrix)[0, 0].item()
+        products += 1
+    return 2 * size**3 * products / (perf_counter() - start)

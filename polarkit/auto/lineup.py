@@ -1,0 +1,53 @@
+"""The members that suit the data and the hardware, cheapest first."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from polarkit.models.kinds.probe import Probe
+from polarkit.models.kinds.tfidf import Tfidf
+from polarkit.settings.config import ModelOptions, TrainConfig
+from polarkit.settings.values import listed_references
+
+MPNET = "sentence-transformers/paraphrase-multilingual-mpnet-base-v2"
+MINILM = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+# Each further member slows down all scoring, and with fewer rows than this it was not measured to add anything.
+ROWS_FOR_MORE = 1000
+# Bytes that a GPU needs to fine-tune XLM-R-large.
+LARGE_GPU = 12 << 30
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A member that may be trained."""
+
+    # Its folder's name.
+    name: str
+    model: str
+    backbone: str | None = None
+
+    def config(self, given: TrainConfig, folds: int | None) -> TrainConfig:
+        return replace(given, model=self.model, backbone=self.backbone, folds=folds, refit=True, time_limit=None)
+
+
+# It needs no download and takes seconds, so there is a result whatever the limit.
+FIRST = Choice("tfidf", Tfidf.name)
+
+
+def further_members(backbone: str | None, rows: int, gpu_memory: int) -> Iterator[list[Choice]]:
+    """For each, its choices from the best to the cheapest. The first that fits into the time left is trained."""
+    if backbone:
+        yield [Choice("probe", Probe.name, backbone)]
+    else:
+        yield [Choice("probe-mpnet", Probe.name, MPNET), Choice("probe-minilm", Probe.name, MINILM)]
+    if not backbone and rows >= ROWS_FOR_MORE:
+        yield [Choice("probe-labse", Probe.name, Probe.default_backbone)]
+    if not gpu_memory and rows < ROWS_FOR_MORE:
+        return
+    if backbone:
+        # The folder's absolute path, since a name such as `probe` would be taken for a kind.
+        first = listed_references(backbone)[0]
+        yield [Choice("fine-tuned", str(Path(first).absolute()) if Path(first).exists() else first)]
+    else:
+        large = [Choice("xlm-roberta-large", ModelOptions.model)] if gpu_memory >= LARGE_GPU else []
+        yield [*large, Choice("fine-tuned-minilm", MINILM)]

@@ -1,0 +1,104 @@
+"""The whole of --model auto: an ensemble that holds its members, in one output folder."""
+
+from dataclasses import replace
+from pathlib import Path
+from time import monotonic
+
+from polarkit import distributed
+from polarkit.auto.lineup import FIRST
+from polarkit.auto.members import FinishRun, MemberTrainer
+from polarkit.combining import comparisons, fit_members, write_draft
+from polarkit.data.corpus import Corpus, load_corpus
+from polarkit.errors import UserError
+from polarkit.models.kinds.probe import Probe
+from polarkit.reports.mistakes import write_errors
+from polarkit.reports.terminal import comparison_table
+from polarkit.settings.config import AUTO, EnsembleConfig, TrainConfig
+from polarkit.settings.recorded import left_at_default, recorded, require_same
+from polarkit.settings.values import listed_references
+from polarkit.storage import hub
+from polarkit.storage.files import read_json
+from polarkit.storage.output_folder import OutputFolder
+from polarkit.storage.records import ENSEMBLE_RECORD, RUN_RECORD, read_record
+from polarkit.training.learning_curve import advice
+from polarkit.training.plan import TrainingPlan
+from polarkit.upload import check_push, push
+
+USUAL_MINUTES = 10.0
+
+
+def make_auto(config: TrainConfig, output_dir: Path, finish_run: FinishRun, started: float) -> None:
+    """`started` is when the time limit began, on the clock of `time.monotonic`."""
+    if config.teacher:
+        raise UserError(f"--model {AUTO} can't take a --teacher, which has seen its held-out rows. Name one model.")
+    if distributed.process_count() > 1:
+        raise UserError(f"--model {AUTO} runs in one process. Start it with `python train.py`.")
+    out = OutputFolder(output_dir, ENSEMBLE_RECORD, command=RUN_RECORD)
+    only_push = config.push_to_hub and out.record.exists() and not config.overwrite_output_dir
+    if not config.dry_run:
+        out.check_free(config.overwrite_output_dir or only_push)
+    corpus = load_corpus(config)
+    distributed.log_main(TrainingPlan(FIRST.config(config, config.folds), corpus, is_member=True).data_check())
+    if not only_push:
+        _check_backbones(config, corpus)
+    if config.dry_run:
+        return
+
+    settings = {**recorded(config), "data": corpus.fingerprint}
+    if only_push:
+        record = read_record(out.record)
+        before = {**record["flags"], "data": record.get("fingerprint")}
+        require_same(before, settings, left_at_default(config), f"{out.path} holds a finished ensemble")
+    check_push(config, out.path)
+    if not only_push:
+        with out.claimed(settings, config.overwrite_output_dir, left_at_default(config)):
+            # A sealed draft is a whole ensemble that an interruption kept from being moved into place.
+            end = started + 60 * (config.time_limit or USUAL_MINUTES)
+            summary = [] if out.sealed else _make_draft(MemberTrainer(config, corpus, out, finish_run, end))
+            out.publish()
+        print("", *summary, sep="\n")
+        took = f"{(monotonic() - started) / 60:.1f} minutes"
+        print(f"Saved {out.path} after {took}. See report.html, and errors.html for its errors and doubtful labels.")
+    push(config, out.path)
+
+
+def _check_backbones(config: TrainConfig, corpus: Corpus) -> None:
+    """Before any training, so that a mistyped name leaves nothing to clear away."""
+    if not config.backbone:
+        return
+    Probe().open_backbones(config, corpus.task)
+    for ref in listed_references(config.backbone):
+        record = Path(hub.split_revision(ref)[0], RUN_RECORD)
+        if record.is_file() and read_record(record)["data"].get("fingerprint") == corpus.fingerprint:
+            raise UserError(
+                f"--backbone {ref} was trained on these very rows, so every score and threshold would be wrong. "
+                "Name a run that was trained on other data."
+            )
+
+
+def _make_draft(trainer: MemberTrainer) -> list[str]:
+    """Train, combine and seal. It returns what to tell the user."""
+    config, corpus, out = trainer.config, trainer.corpus, trainer.out
+    folders = trainer.train_all()
+    members, result, _ = fit_members(
+        EnsembleConfig(members=tuple(map(str, folders)), task=config.task, trust_all_labels=config.trust_all_labels)
+    )
+    result = replace(result, notes=[*result.notes, *trainer.notes, *_advice_on_labels(folders)])
+    task = result.fitted.task
+    write_errors(out.draft, task, corpus.labelled, result.splits, config.group_column)
+    write_draft(out, members, result, config, {"flags": recorded(config), "fingerprint": corpus.fingerprint})
+    alone = {name: splits for name, splits in result.candidates.items() if name.endswith(" alone")}
+    return [comparison_table(task, comparisons(replace(result, candidates=alone))), "", *result.notes]
+
+
+def _advice_on_labels(folders: list[Path]) -> list[str]:
+    """From the best member that has a learning curve. One that is fine-tuned would take too long to give one."""
+    curves = {
+        folder.name: curve
+        for folder in folders
+        if (folder / "history.json").exists()
+        for history in read_json(folder / "history.json").values()
+        if (curve := history.get("learning_curve"))
+    }
+    best = max(curves, key=lambda name: curves[name]["score"], default=None)
+    return [advice(best, curves[best])] if best else []

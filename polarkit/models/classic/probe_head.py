@@ -1,0 +1,173 @@
+"""The probe's head: logistic regression on states and n-grams for all languages, then on states for each."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.special import expit, log_expit, logit
+
+from polarkit.data.copies import copy_groups
+from polarkit.data.languages import respelled
+from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, language_rows
+from polarkit.evaluation.thresholds import THRESHOLD_RANGE, best_expected_threshold, has_few_examples
+from polarkit.models.classic.logistic import SideBySide, fit_logistic, label_probabilities
+from polarkit.models.classic.ngrams import Weighting
+from polarkit.models.classic.penalty import MOST_ROWS, fit_variance
+from polarkit.models.kind import Examples
+from polarkit.storage.arrays import Arrays, load_arrays, save_arrays
+from polarkit.tasks import Task
+
+WEIGHTS, NGRAM_WEIGHTS = "probe.safetensors", "ngrams.safetensors"
+# A text's states are scaled to a length of about 1, and its TF-IDF to this.
+NGRAM_LENGTH = 0.85
+# The solver holds about ten arrays of (n-grams, labels), so with many labels the rarest n-grams are left out.
+MAX_NGRAM_WEIGHTS = 1 << 22
+# The prior variance of a language's changes to the shared weights.
+LANGUAGE_VARIANCE = 3.0
+# A language with fewer rows than this keeps the shared weights.
+MIN_ROWS = 30
+
+
+class ProbeInputs(NamedTuple):
+    """What a head reads of some texts."""
+
+    # Of all the backbones, side by side.
+    states: np.ndarray
+    ngram_counts: sparse.csr_array
+
+
+class HeadChoices(NamedTuple):
+    """What a head settles from its rows. The heads that score those rows for it must settle the same."""
+
+    # Of the shared weights' prior.
+    variance: float
+    # For each label, whether it has few examples.
+    few: np.ndarray
+
+
+@dataclass(frozen=True)
+class ProbeHead:
+    """The weights that turn states and n-grams into probabilities."""
+
+    task: Task
+    # The states' "weights", "intercept" and "shift" for each. The shared ones stand under UNKNOWN_LANGUAGE.
+    by_language: dict[str, Arrays]
+    # A `Weighting`'s arrays, and "weights". Heads of formats 2 and 3 have none.
+    ngrams: Arrays | None
+    # They are not stored.
+    choices: HeadChoices | None = None
+
+    def predict_proba(self, inputs: ProbeInputs, langs: np.ndarray) -> np.ndarray:
+        states, logits = inputs.states, np.zeros((len(langs), len(self.task.labels)))
+        if self.ngrams:
+            tfidf = Weighting(self.ngrams["buckets"], self.ngrams["idf"]).apply(inputs.ngram_counts)
+            logits += tfidf @ self.ngrams["weights"]
+        else:
+            # Those formats also read only two of the three layers.
+            states = states[:, : states.shape[1] // 3 * 2]
+        for lang, rows in language_rows(langs).items():
+            own = self.by_language.get(lang, self.by_language[UNKNOWN_LANGUAGE])
+            unshifted = logits[rows] + states[rows] @ own["weights"] + own["intercept"]
+            logits[rows] = _joint(self.task, unshifted) + own["shift"]
+        return label_probabilities(logits, self.task)
+
+    def shifted(self, shift: np.ndarray) -> "ProbeHead":
+        moved = {lang: {**own, "shift": own["shift"] + shift} for lang, own in self.by_language.items()}
+        return replace(self, by_language=moved)
+
+    def save(self, folder: Path) -> None:
+        save_arrays(folder / WEIGHTS, self.by_language)
+        if self.ngrams:
+            save_arrays(folder / NGRAM_WEIGHTS, {UNKNOWN_LANGUAGE: self.ngrams})
+
+    @classmethod
+    def load(cls, folder: Path, task: Task) -> "ProbeHead":
+        ngrams = load_arrays(folder / NGRAM_WEIGHTS)[UNKNOWN_LANGUAGE] if (folder / NGRAM_WEIGHTS).exists() else None
+        return cls(task, respelled(load_arrays(folder / WEIGHTS)), ngrams)
+
+
+def fit_head(examples: Examples, choices: HeadChoices | None = None) -> ProbeHead:
+    task, langs, (states, counts) = examples.task, examples.posts.langs, examples.inputs
+    centre = states.mean(axis=0, dtype=np.float64).astype(np.float32)
+    states = states - centre
+    spread = np.sqrt(np.einsum("ij,ij->j", states, states) / len(states))
+    # A feature that hardly varies must not have its rounding noise blown up.
+    scale = 1 / ((spread + 0.01 * spread.mean() + 1e-6) * np.float32(np.sqrt(len(spread))))
+    states *= scale
+    weighting = Weighting.fit(counts, MAX_NGRAM_WEIGHTS // len(task.labels))
+    tfidf = weighting.apply(counts) * np.float32(NGRAM_LENGTH)
+    if choices is None:
+        rows = _distinct_rows(examples.posts)
+        kernel = states[rows] @ states[rows].T + (tfidf[rows] @ tfidf[rows].T).toarray()
+        choices = HeadChoices(fit_variance(kernel, examples.targets[rows]), has_few_examples(task, examples.targets))
+
+    positive, negative = _sides(task, examples.targets)
+    both = SideBySide(states, tfidf)
+    all_weights, intercept = fit_logistic(both, positive, negative, choices.variance)
+    weights, ngram_weights = np.split(all_weights, [states.shape[1]])
+    logits = both @ all_weights + intercept
+    rates = expit(_joint(task, logits)).mean(axis=0)
+
+    def arrays(weights: np.ndarray, intercept: np.ndarray, own_logits: np.ndarray) -> Arrays:
+        shift = np.zeros(len(intercept))
+        if examples.tune_for_threshold:
+            shift = _shift(task, expit(_joint(task, own_logits)), rates, choices.few)
+        weights = weights * scale[:, None]
+        return {"weights": weights, "intercept": intercept - centre @ weights, "shift": shift}
+
+    by_language = {UNKNOWN_LANGUAGE: arrays(weights, intercept, logits)}
+    for lang, rows in language_rows(langs).items():
+        if lang == UNKNOWN_LANGUAGE or not MIN_ROWS <= len(rows) < len(langs):
+            continue
+        own, start = states[rows], logits[rows]
+        change, rise = fit_logistic(own, positive[rows], negative[rows], LANGUAGE_VARIANCE, start=start)
+        by_language[lang] = arrays(weights + change, intercept + rise, start + own @ change + rise)
+    return ProbeHead(task, by_language, {**vars(weighting), "weights": ngram_weights * NGRAM_LENGTH}, choices)
+
+
+def _distinct_rows(posts: Posts) -> np.ndarray:
+    """Rows to leave out one at a time. One whose copy stayed in would make any penalty look too strong."""
+    rows = np.linspace(0, len(posts) - 1, min(len(posts), MOST_ROWS)).astype(int)
+    return rows[np.unique(copy_groups([posts.take(rows)])[0], return_index=True)[1]]
+
+
+def _sides(task: Task, targets: np.ndarray) -> np.ndarray:
+    """How much each row counts for and against each label. A label with a parent is learnt where the parent holds."""
+    whole = np.ones_like(targets)
+    if task.parent:
+        parent = task.labels.index(task.parent)
+        # Where the parent is unknown or contradicted, any other label shows that it holds.
+        whole *= np.nan_to_num(targets).max(axis=1, keepdims=True)
+        whole[:, parent] = 1
+    return np.nan_to_num(np.stack([targets, whole - targets])).astype(np.float32)
+
+
+def _shift(task: Task, prob: np.ndarray, rates: np.ndarray, few: np.ndarray) -> np.ndarray:
+    """What moves each label's best threshold to 0.5. Exclusive classes go half of the way to being equally common.
+
+    `prob` is for the training rows of one language, and `rates` are the labels' in all languages.
+    """
+    if task.label_type == "exclusive":
+        return -np.log(prob.mean(axis=0).clip(*THRESHOLD_RANGE)) / 2
+    # A head knows a few examples by heart, so its own rows can't place their threshold. Held-out rows do that later,
+    # and starting from the label's rate lets them be compared across folds.
+    cutoffs = rates.clip(1e-4, 1 - 1e-4)
+    for subtask in task.subtasks:
+        for column in task.columns(subtask.labels):
+            if not few[column]:
+                best = best_expected_threshold(subtask, prob[:, column], prob[:, column], on_gold=True)
+                cutoffs[column] = np.clip(best, *THRESHOLD_RANGE)
+    return -logit(cutoffs)
+
+
+def _joint(task: Task, logits: np.ndarray) -> np.ndarray:
+    """From the logits of labels given their parent, to those of the labels outright."""
+    if not task.parent:
+        return logits
+    parent = task.labels.index(task.parent)
+    own, above = logits.astype(np.float64), logits[:, parent, None].astype(np.float64)
+    joint = log_expit(own) + log_expit(above) - np.logaddexp(log_expit(-above), log_expit(above) + log_expit(-own))
+    joint[:, parent] = logits[:, parent]
+    return joint

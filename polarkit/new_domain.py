@@ -1,0 +1,50 @@
+"""--fit_on: an ensemble's members score labelled rows of another domain, which replace those that they stored."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from polarkit.data.posts import Posts, given_labels
+from polarkit.data.probabilities import Probabilities, in_label_order
+from polarkit.data.sources import in_languages, label_names
+from polarkit.data.tables import listing
+from polarkit.ensembling.members import Member
+from polarkit.errors import UserError
+from polarkit.predictor import Predictor
+from polarkit.reports.member_posts import posts_by_split
+from polarkit.settings.config import ReadOptions
+from polarkit.settings.values import Source
+from polarkit.tasks import Task
+
+
+def labelled_splits(source: Source, options: ReadOptions, task: Task) -> dict[str, Posts]:
+    """All the rows that are not test are fitted on, and an ensemble needs some of them to be called validation."""
+    splits = {}
+    for name, whole in posts_by_split(source, options, task).items():
+        posts = whole.take(in_languages(whole, options))
+        labelled = ~np.isnan(given_labels(posts.gold, posts.soft)).all(axis=1)
+        # Picked rows are no random sample, so they would bias the calibration.
+        if len(kept := posts.take(labelled & ~posts.column("picked"))):
+            splits[name or "train"] = kept
+    if "validation" not in splits and "train" not in splits:
+        raise UserError(
+            f"{source} has no rows outside test, and not picked for training, with a value in "
+            f"{listing(label_names(task))}. Give its label columns the names that the members have."
+        )
+    if "validation" not in splits:
+        splits["validation"] = splits.pop("train")
+    return splits
+
+
+def rescored(member: Member, task: Task, splits: dict[str, Posts]) -> Member:
+    if member.source is None:
+        raise UserError(f"{member.ref} is a probability dataset without a model, so it can't score --fit_on.")
+    source = member.source
+    predictor = Predictor(f"{source.repo_id}@{source.revision}" if source.repo_id else source.folder)
+    scored, rates = {}, {}
+    for name, posts in splits.items():
+        score = in_label_order(predictor.score(posts).score, predictor.task.labels, task.labels)
+        scored[name] = Probabilities.of(posts, task.labels, score)
+        rates[name] = replace(scored[name], prob=given_labels(posts.gold, posts.soft))
+    # The member's own calibration implies the rates of its old domain. Here the labels themselves give them.
+    return replace(member, splits=scored, calibrated=rates, is_cross_validated=False)
