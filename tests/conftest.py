@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -18,3 +19,10 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("needs the real data: set POLARKIT_TEST_DATA")
     return folder
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_imports():
+    """Each training ends with a collection, which would otherwise walk all of torch's and transformers' objects."""
+    gc.collect()
+    gc.freeze()

@@ -10,6 +10,8 @@ import pytest
 from conftest import ROOT
 from tiny import tiny_backbone
 
+from polarkit.auto.lineup import MINILM, MPNET
+
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 
 
@@ -33,11 +35,12 @@ def test_the_study_runs(tmp_path, monkeypatch):
 
 def test_the_commands_and_the_python_run(tmp_path, monkeypatch, capsys):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    tiny_backbone(tmp_path / re.search(r"--model (\S+/\S+)", README)[1])
+    tiny_backbone(tmp_path / MINILM)
+    tiny_backbone(tmp_path / MPNET)
     monkeypatch.chdir(tmp_path)
-    setup, commands = re.findall(r"```bash\n(.*?)```", README, re.S)
+    setup, *commands = re.findall(r"```bash\n(.*?)```", README, re.S)
     assert all((ROOT / line.split()[0]).stat().st_mode & 0o100 for line in setup.splitlines())
-    run_commands(commands)
+    run_commands("".join(commands))
     assert pd.read_csv("runs/shares.csv").iloc[-1][["posts", "labelled"]].tolist() == [64, 30]
     capsys.readouterr()
     exec(re.search(r"```python\n(.*?)```", README, re.S)[1])
