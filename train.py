@@ -213,6 +213,7 @@ def checked_plan(config: TrainConfig) -> TrainingPlan:
 
     plan = TrainingPlan(config, load_corpus(config))
     distributed.log_main(plan.data_check())
+    plan.check_backbones()
     return plan
 
 

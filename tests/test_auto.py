@@ -45,7 +45,7 @@ def test_it_judges_by_every_label_and_predicts_what_it_stored_wherever_it_is_mov
     metrics = read(finished, "metrics")
     assert metrics["cross-validated"]["custom"]["rows"] == 120 and metrics["test"]["custom"]["score"] > 0.9
     assert "| cross-validated | test |" in (finished / "README.md").read_text()
-    assert "With half of the labels" in read(finished, "ensemble")["notes"][-1]
+    assert "The second half of the labels" in read(finished, "ensemble")["notes"][-1]
     moved = shutil.copytree(finished, tmp_path / "elsewhere")
     table = predicted(moved, job["data"] / "test")
     np.testing.assert_allclose(probabilities(table), probabilities(stored(finished)), atol=1e-4)
@@ -65,6 +65,7 @@ def test_a_push_holds_the_members_and_no_text_and_loads_from_the_hub(hub, job, f
 
 def test_it_joins_an_ensemble_but_its_members_cannot_replace_it(finished, tmp_path):
     ensemble.main([str(finished), "--min_recall", "0.9", "--output_dir", str(tmp_path)])
+    assert read(tmp_path, "metrics")["cross-validated"]["custom"]["rows"] == 120
     assert polarkit.load(tmp_path).predict("cuea bal kon")[0]["polarization"] == 1
     with pytest.raises(SystemExit, match="belongs to the ensemble"):
         ensemble.main([str(finished / "members" / "probe"), "--output_dir", str(finished), "--overwrite_output_dir"])
@@ -78,6 +79,8 @@ def test_an_interruption_keeps_the_finished_members(job, finished, tmp_path, mon
         trained(tmp_path / "run", **job | {"model": "tfidf", "backbone": None})
     with pytest.raises(SystemExit, match="holds an unfinished run"):
         ensemble.main([str(finished), "--output_dir", str(tmp_path / "run"), "--overwrite_output_dir"])
+    with pytest.raises(SystemExit, match=r"--backbone was backbone \("):
+        trained(tmp_path / "run", **job | {"backbone": tiny_backbone(tmp_path / "backbone")})
     capsys.readouterr()
     run = trained(tmp_path / "run", **job)
     assert "Member tfidf" not in capsys.readouterr().err
@@ -124,6 +127,13 @@ def test_with_a_gpu_it_fine_tunes_in_the_same_folds(job, tmp_path, monkeypatch, 
     np.testing.assert_allclose(probabilities(table), probabilities(stored(run)), atol=1e-4)
 
 
+def test_a_failed_extra_member_is_left_out_and_a_limit_on_rows_covers_all(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(members, "gpu_memory", lambda: 16 << 30)
+    run = trained(tmp_path / "run", **job, mlm_weight=0.5, max_train_samples=40)
+    assert names(run) == ["tfidf", "probe"] and read(run, "metrics")["cross-validated"]["custom"]["rows"] == 40
+    assert "Left out fine-tuned, after a fault." in read(run, "ensemble")["notes"]
+
+
 def test_the_lineup_follows_the_rows_and_the_hardware():
     def chosen(*situation):
         return [choices[0].name for choices in lineup.further_members(*situation)]
@@ -137,8 +147,9 @@ def test_the_lineup_follows_the_rows_and_the_hardware():
 
 def test_a_trained_run_is_a_backbone_unless_it_has_seen_these_rows(job, tmp_path):
     earlier = trained(tmp_path / "earlier", **job | {"model": job["backbone"], "backbone": None}, max_steps=1)
-    with pytest.raises(SystemExit, match="trained on these very rows"):
-        trained(tmp_path / "run", **job | {"backbone": earlier})
+    for change in ({}, {"max_eval_samples": 19}, {"model": "probe", "folds": 2}):
+        with pytest.raises(SystemExit, match="trained on these very rows"):
+            trained(tmp_path / "run", **job | {"backbone": earlier, **change})
     other = polar_folder(tmp_path / "other", rows=(30, 10, 10), seed=1)
     assert names(trained(tmp_path / "run", **job | {"backbone": earlier, "data": other})) == ["tfidf", "probe"]
 

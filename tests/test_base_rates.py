@@ -191,8 +191,18 @@ def test_fitting_on_a_new_domain_moves_the_threshold_to_its_rate_and_leaves_the_
     assert before.prob_rude.mean() < 0.45 and after.prob_rude.mean() == pytest.approx(0.6, abs=0.06)
     assert after.rude.mean() > before.rude.mean() and before.prob_rude.corr(after.prob_rude, "spearman") > 0.999
     assert (after.rude == splits["test"].pred[:, 0]).all() and (tmp_path / "out" / "errors.html").exists()
-    posts(5, 5, 0).drop(columns="rude").to_csv(tmp_path / "bare.csv", index=False)
-    with pytest.raises(SystemExit, match="rude"):
-        combine(tmp_path / "none", taught / "run", "--fit_on", tmp_path / "bare.csv")
-    with pytest.raises(SystemExit, match="without a model"):
-        combine(tmp_path / "none", taught / "run" / "probabilities", "--fit_on", new)
+
+
+@pytest.mark.parametrize(
+    ("member", "change", "message"),
+    [
+        ("run", lambda rows: rows.drop(columns="rude"), "no value for rude"),
+        ("run", lambda rows: rows.assign(split=["train"] * 19 + ["holdout"]), "is not train, validation or test"),
+        ("run", lambda _: posts(110, 890, 0), "was trained on the rows of --fit_on"),
+        ("run/probabilities", lambda rows: rows, "without a model"),
+    ],
+)
+def test_rows_that_a_new_domain_cannot_be_fitted_on_are_refused(taught, tmp_path, member, change, message):
+    change(posts(10, 10, 7)).to_csv(tmp_path / "new.csv", index=False)
+    with pytest.raises(SystemExit, match=message):
+        combine(tmp_path / "out", taught / member, "--fit_on", tmp_path / "new.csv")

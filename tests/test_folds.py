@@ -146,6 +146,9 @@ def test_a_small_file_is_cross_validated_by_default_and_no_label_is_wasted(tmp_p
     assert sorted(name for part in parts for name in whole - part) == sorted(whole)
     assert {*stored(run, "train").id, *stored(run, "validation").id} == whole
     assert read(run, "metrics")["cross-validated"]["custom"]["rows"] == 50
+    seen.clear()
+    trained(tmp_path / "capped", data=data / "train" / "eng.csv", **job, max_train_samples=20)
+    assert len(set.union(*seen)) == 20
     # A validation split that the user made stays out of training.
     seen.clear()
     trained(tmp_path / "given", data=data, **job)

@@ -17,14 +17,14 @@ SCORING_EFFICIENCY, TRAINING_EFFICIENCY, GPU_EFFICIENCY = 0.7, 0.4, 0.2
 STEP_SECONDS = 0.05
 # Loading, saving and hashing weights, for each unit of a backbone's width.
 STORAGE_SECONDS = 0.008
-# All the fits of a probe's head, for each row and each unit of width.
-HEAD_SECONDS = 4e-6
+# All the fits of a probe's head: for each state of each row, and for each label of each token, whose n-grams it reads.
+STATE_SECONDS, NGRAM_SECONDS = 4e-6, 3e-6
 
 
 class Cost(NamedTuple):
     """In seconds."""
 
-    # In the backbones, where a deadline can stop the work, and after them.
+    # The work that a deadline can stop, and the saving that follows it.
     computing: float
     finishing: float
 
@@ -45,7 +45,9 @@ def cost_of(plan: TrainingPlan) -> Cost:
         finishing += storing
         if not plan.recipe:
             computing += store.tokens.lengths.sum() * token_seconds / scoring
-            finishing += HEAD_SECONDS * len(plan.folds[0].train) * backbone.width
+            lengths, labels = store.of(plan.folds[0].train).lengths, len(plan.task.labels)
+            computing += STATE_SECONDS * len(lengths) * backbone.width * (1 + labels / 10)
+            computing += NGRAM_SECONDS * lengths.sum() * labels / len(plan.backbones)
             continue
         for fold in plan.folds:
             lengths, recipe = store.of(fold.train).lengths, plan.recipe

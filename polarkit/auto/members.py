@@ -12,6 +12,7 @@ from polarkit.auto.lineup import FIRST, Choice, further_members
 from polarkit.data.corpus import Corpus
 from polarkit.distributed import log_main
 from polarkit.ensembling.members import MEMBERS_FOLDER
+from polarkit.errors import UserError
 from polarkit.settings.config import TrainConfig
 from polarkit.storage.output_folder import OutputFolder
 from polarkit.training.plan import TrainingPlan
@@ -31,27 +32,37 @@ class MemberTrainer:
     ) -> None:
         """`end` is on the clock of `time.monotonic`."""
         self.config, self.corpus, self.out, self.finish_run = config, corpus, out, finish_run
-        self.end = end
+        rows = len(corpus.train) + len(corpus.validation) + len(corpus.test)
+        self.end = end - CLOSING_SECONDS - CLOSING_SECONDS_A_CELL * rows * len(corpus.task.labels)
         self.folder = out.draft / MEMBERS_FOLDER
         self.notes: list[str] = []
-        self.folds = config.folds
+        self.first = TrainingPlan(FIRST.config(config, config.folds), corpus, is_member=True)
+        self.lineup = list(further_members(config.backbone, len(self.first.folds[0].train), gpu_memory()))
+        self._plans: dict[Choice, TrainingPlan] = {}
+
+    def plan(self, choice: Choice) -> TrainingPlan:
+        if choice not in self._plans:
+            # Where a few large groups allow fewer folds than usual, every member takes those.
+            config = choice.config(self.config, len(self.first.folds[0].inner))
+            self._plans[choice] = TrainingPlan(config, self.corpus, is_member=True)
+        return self._plans[choice]
 
     def train_all(self) -> list[Path]:
-        corpus, plan = self.corpus, self._plan(FIRST)
-        # Where a few large groups allow fewer folds than usual, every member takes those.
-        self.folds = len(plan.folds[0].inner)
-        rows = len(corpus.train) + len(corpus.validation)
-        self.end -= CLOSING_SECONDS + CLOSING_SECONDS_A_CELL * (rows + len(corpus.test)) * len(corpus.task.labels)
         if not self._workspace(FIRST).record.exists():
             log_main(f"\nMember {FIRST.name}:")
-            self.finish_run(plan, self._workspace(FIRST))
+            self.finish_run(self.first, self._workspace(FIRST))
         # Anything in there makes the output folder one to continue.
         (self.out.progress / "begun").mkdir(parents=True, exist_ok=True)
 
-        trained = [FIRST]
-        for choices in further_members(self.config.backbone, len(plan.folds[0].train), gpu_memory()):
-            trained += filter(None, [self._train_one_of(choices)])
-        kept = [self.folder / choice.name for choice in trained]
+        probe, *extras = self.lineup
+        trained = [FIRST, self._train_one_of(probe)]
+        for choices in extras:
+            # The result is sound without these, so a lack of memory or a failed download must not cost all of it.
+            try:
+                trained.append(self._train_one_of(choices))
+            except UserError as error:
+                self._note(f"Left out {' and '.join(choice.name for choice in choices)}, after a fault.", f" {error}")
+        kept = [self.folder / choice.name for choice in trained if choice]
         for unfinished in set(self.folder.iterdir()).difference(kept):
             shutil.rmtree(unfinished)
         return kept
@@ -61,13 +72,13 @@ class MemberTrainer:
         return next(finished, None) or next(filter(self._train_in_time, choices), None)
 
     def _train_in_time(self, choice: Choice) -> bool:
-        plan = self._plan(choice)
+        plan = self.plan(choice)
         cost, workspace = cost_of(plan), self._workspace(choice)
         # One that was begun needs less than its whole cost, so it is given the chance.
         if sum(cost) > self.end - monotonic() and not workspace.work.exists():
-            self._leave_out(choice, f"it would take about {_minutes(sum(cost))} more")
+            self._leave_out(choice, f"it would take about {_duration(sum(cost))} more")
             return False
-        log_main(f"\nMember {choice.name}, in about {_minutes(sum(cost))}:")
+        log_main(f"\nMember {choice.name}, in about {_duration(sum(cost))}:")
         self._download(plan)
         try:
             with deadline.within(self.end - monotonic() - cost.finishing):
@@ -86,15 +97,16 @@ class MemberTrainer:
         self.end += monotonic() - start
 
     def _leave_out(self, choice: Choice, reason: str) -> None:
-        self.notes.append(f"Left out {choice.name} to keep --time_limit: {reason}.")
-        log_main(self.notes[-1])
+        self._note(f"Left out {choice.name} to keep --time_limit: {reason}.")
 
-    def _plan(self, choice: Choice) -> TrainingPlan:
-        return TrainingPlan(choice.config(self.config, self.folds), self.corpus, is_member=True)
+    def _note(self, note: str, detail: str = "") -> None:
+        """Notes are stored and pushed. The detail may name a local path, so it is only shown."""
+        self.notes.append(note)
+        log_main(note + detail)
 
     def _workspace(self, choice: Choice) -> Workspace:
         return Workspace(self.folder / choice.name)
 
 
-def _minutes(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     return f"{math.ceil(seconds / 60)} minutes" if seconds > 90 else f"{math.ceil(seconds / 5) * 5} seconds"

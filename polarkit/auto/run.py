@@ -5,23 +5,19 @@ from pathlib import Path
 from time import monotonic
 
 from polarkit import distributed
-from polarkit.auto.lineup import FIRST
 from polarkit.auto.members import FinishRun, MemberTrainer
 from polarkit.combining import comparisons, fit_members, write_draft
-from polarkit.data.corpus import Corpus, load_corpus
+from polarkit.data.corpus import load_corpus
+from polarkit.ensembling.selection import alone_name
 from polarkit.errors import UserError
-from polarkit.models.kinds.probe import Probe
 from polarkit.reports.mistakes import write_errors
 from polarkit.reports.terminal import comparison_table
 from polarkit.settings.config import AUTO, EnsembleConfig, TrainConfig
 from polarkit.settings.recorded import left_at_default, recorded, require_same
-from polarkit.settings.values import listed_references
-from polarkit.storage import hub
 from polarkit.storage.files import read_json
 from polarkit.storage.output_folder import OutputFolder
 from polarkit.storage.records import ENSEMBLE_RECORD, RUN_RECORD, read_record
 from polarkit.training.learning_curve import advice
-from polarkit.training.plan import TrainingPlan
 from polarkit.upload import check_push, push
 
 USUAL_MINUTES = 10.0
@@ -38,42 +34,33 @@ def make_auto(config: TrainConfig, output_dir: Path, finish_run: FinishRun, star
     if not config.dry_run:
         out.check_free(config.overwrite_output_dir or only_push)
     corpus = load_corpus(config)
-    distributed.log_main(TrainingPlan(FIRST.config(config, config.folds), corpus, is_member=True).data_check())
-    if not only_push:
-        _check_backbones(config, corpus)
-    if config.dry_run:
-        return
-
+    corpus = corpus.within_train() if config.max_train_samples else corpus
+    trainer = MemberTrainer(config, corpus, out, finish_run, started + 60 * (config.time_limit or USUAL_MINUTES))
+    distributed.log_main(trainer.first.data_check())
     settings = {**recorded(config), "data": corpus.fingerprint}
     if only_push:
         record = read_record(out.record)
         before = {**record["flags"], "data": record.get("fingerprint")}
         require_same(before, settings, left_at_default(config), f"{out.path} holds a finished ensemble")
+    else:
+        # Before any training, so that a mistyped name or a missing connection leaves nothing to clear away.
+        probe = trainer.plan(trainer.lineup[0][0])
+        probe.check_backbones()
+        if config.backbone:
+            settings["backbone"] += "".join(f" ({backbone.fingerprint()[:12]})" for backbone in probe.backbones)
+    if config.dry_run:
+        return
+
     check_push(config, out.path)
     if not only_push:
         with out.claimed(settings, config.overwrite_output_dir, left_at_default(config)):
             # A sealed draft is a whole ensemble that an interruption kept from being moved into place.
-            end = started + 60 * (config.time_limit or USUAL_MINUTES)
-            summary = [] if out.sealed else _make_draft(MemberTrainer(config, corpus, out, finish_run, end))
+            summary = [] if out.sealed else _make_draft(trainer)
             out.publish()
         print("", *summary, sep="\n")
         took = f"{(monotonic() - started) / 60:.1f} minutes"
         print(f"Saved {out.path} after {took}. See report.html, and errors.html for its errors and doubtful labels.")
     push(config, out.path)
-
-
-def _check_backbones(config: TrainConfig, corpus: Corpus) -> None:
-    """Before any training, so that a mistyped name leaves nothing to clear away."""
-    if not config.backbone:
-        return
-    Probe().open_backbones(config, corpus.task)
-    for ref in listed_references(config.backbone):
-        record = Path(hub.split_revision(ref)[0], RUN_RECORD)
-        if record.is_file() and read_record(record)["data"].get("fingerprint") == corpus.fingerprint:
-            raise UserError(
-                f"--backbone {ref} was trained on these very rows, so every score and threshold would be wrong. "
-                "Name a run that was trained on other data."
-            )
 
 
 def _make_draft(trainer: MemberTrainer) -> list[str]:
@@ -87,7 +74,7 @@ def _make_draft(trainer: MemberTrainer) -> list[str]:
     task = result.fitted.task
     write_errors(out.draft, task, corpus.labelled, result.splits, config.group_column)
     write_draft(out, members, result, config, {"flags": recorded(config), "fingerprint": corpus.fingerprint})
-    alone = {name: splits for name, splits in result.candidates.items() if name.endswith(" alone")}
+    alone = {member.name: result.candidates[alone_name(member.name)] for member in members}
     return [comparison_table(task, comparisons(replace(result, candidates=alone))), "", *result.notes]
 
 

@@ -77,6 +77,13 @@ class Corpus:
         related = np.where(self.extra.column("picked"), _among(groups, _groups_of(scored)), _among(groups, ids))
         return concatenate([own, self.extra.take(~(copied | related))])
 
+    def within_train(self) -> "Corpus":
+        """With validation taken out of train instead, for a model that learns from both and may have no more rows."""
+        parts = stratify(self.train, [1 - VALIDATION_SHARE, VALIDATION_SHARE])
+        train, validation = (self.train.take(parts == part) for part in (0, 1))
+        notes = (*self.notes, "To keep --max_train_samples, validation is a part of that sample.")
+        return replace(self, train=train, validation=validation, shared=(), notes=notes)
+
     @property
     def labelled(self) -> dict[str, Posts]:
         """The rows of --data that the run uses, by split."""
@@ -153,8 +160,8 @@ def load_corpus(options: DataOptions) -> Corpus:
     fingerprint = _fingerprint([train, validation, test, *([] if extra is None else [extra])])
     shared = tuple(sampled[:2]) if rules.joint_task else ()
     credit = _credit(task, train)
-    origins = unsampled, shared, tuple(notes), "validation" in shares
-    return Corpus(task, train, validation, test, credit, fingerprint, extra, *origins)
+    corpus = Corpus(task, train, validation, test, credit, fingerprint, extra, unsampled, shared, tuple(notes))
+    return replace(corpus, split_off_validation="validation" in shares)
 
 
 def _set_picked_aside(splits: Sequence[Posts], source: object, notes: list[str]) -> list[Posts]:

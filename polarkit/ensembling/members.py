@@ -12,6 +12,7 @@ from polarkit.data.posts import language_rows
 from polarkit.data.probabilities import Probabilities, in_label_order, read_probabilities
 from polarkit.errors import UserError
 from polarkit.registry import MODEL_KINDS
+from polarkit.settings.config import AUTO
 from polarkit.storage import hub
 from polarkit.storage.files import content_hash
 from polarkit.storage.records import RUN_RECORD, Terms, check_weights, listed_files, read_record, record_path, terms_of
@@ -38,11 +39,11 @@ class Member:
     ref: str
     folder: Path
     terms: Terms
-    # Its splits that have calibrated probabilities beside the scores, which are what `splits` holds.
-    calibrated: dict[str, Probabilities] = field(default_factory=dict)
+    # Splits whose `prob` averages to the labels' rates, such as its calibrated ones. `splits` holds raw scores.
+    rates: dict[str, Probabilities] = field(default_factory=dict)
     # Its say in an adaptive vote before any row is looked at, up to 1.
     prior: float = 1.0
-    # Whether it is a run whose one model learnt from train and validation alike.
+    # Whether it learnt from train and validation alike.
     is_cross_validated: bool = False
 
     @property
@@ -60,7 +61,7 @@ def load_member(ref: str) -> Member:
         record = read_record(file)
         check_weights(file, record)
         task, terms = Task.from_json(record["task_definition"]), terms_of(record)
-        pooled = bool(record.get("data", {}).get("cross_validated"))
+        pooled = bool(record.get("data", {}).get("cross_validated")) or record["flags"].get("model") == AUTO
         if file.name == RUN_RECORD and not MODEL_KINDS[record["kind"]].is_pretrained:
             rows = record["data"].get("rows", {}).get("train") or ROWS_FOR_HALF_A_SAY
             prior = rows / (rows + ROWS_FOR_HALF_A_SAY)

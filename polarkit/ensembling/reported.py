@@ -19,7 +19,7 @@ def fit_reported(task: Task, members: Sequence[Member], splits: dict[str, Probab
     An ensemble sees no training labels. But its members' calibrated probabilities average to those labels' rates.
     """
     rates = []
-    for split in (own for member in members for name, own in member.calibrated.items() if name != "test"):
+    for split in (own for member in members for name, own in member.rates.items() if name != "test"):
         prob = in_label_order(split.prob, split.labels, task.labels)
         rates.append(Probabilities(task.labels, split.ids, split.langs, prob, gold=prob))
     if not rates:

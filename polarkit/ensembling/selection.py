@@ -93,8 +93,13 @@ def _candidates(asked: Candidate | None, names: Sequence[str], rows: FitData) ->
         tried = [simplest, *(method for method in others if can_choose and method.is_worth_trying(rows))]
         candidates = {method.name: Candidate(method.name) for method in tried}
     for name, weights in zip(names, np.eye(len(names)).tolist(), strict=True):
-        candidates[f"{name} alone"] = Candidate(OneMember.name, tuple(weights))
+        candidates[alone_name(name)] = Candidate(OneMember.name, tuple(weights))
     return candidates
+
+
+def alone_name(member: str) -> str:
+    """Of the candidate that is this member by itself."""
+    return f"{member} alone"
 
 
 def offered_methods() -> list[EnsembleMethod]:

@@ -46,6 +46,8 @@ def require_same(before: Mapping[str, Any], now: Mapping[str, Any], unstated: Co
     """
     compared = [name for name in now if name in before or name not in unstated]
     differing = [name for name in compared if before.get(name) != now[name]]
+    # Other differences mostly follow from another model's defaults.
+    differing = ["model"] if "model" in differing else differing
     changes = [f"--{name} was {before.get(name)} and is now {now[name]}" for name in differing if name != "data"]
     if "data" in differing:
         changes.insert(0, "the data has changed, or a new release splits it otherwise")

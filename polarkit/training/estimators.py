@@ -10,6 +10,7 @@ import numpy as np
 
 from polarkit.data.posts import Posts
 from polarkit.data.splits import assign_folds
+from polarkit.deadline import OutOfTime, require_time
 from polarkit.distributed import log_main
 from polarkit.errors import UserError
 from polarkit.evaluation.thresholds import has_few_examples
@@ -45,10 +46,12 @@ def fit_estimator(
         labelled = fold.train.take(slice(len(corpus.train) + len(corpus.validation)))
         held_out = fit.cross_fitted(fit.trials, shift)[: len(labelled)]
         prob["train"], prob["validation"] = np.split(held_out, [len(corpus.train)])
-        if plan.measures_learning:
-            halves = fit.planned_trials(half_of)
-            with_half = fit.cross_fitted(halves, fit.find_shift(halves))[: len(labelled)]
-            history = {"learning_curve": measure_gain(plan.task, labelled, with_half, held_out)}
+        # The curve only gives advice, which is not worth losing the member for.
+        with contextlib.suppress(OutOfTime):
+            if plan.is_member:
+                halves = fit.planned_trials(half_of)
+                with_half = fit.cross_fitted(halves, fit.find_shift(halves))[: len(labelled)]
+                history = {"learning_curve": measure_gain(plan.task, labelled, with_half, held_out)}
     elif not config.folds and not fold.is_refit and len(fit.held_out) < ENOUGH_TO_CALIBRATE:
         prob[CROSS_FITTED] = fit.cross_fitted(fit.trials, shift)
     if folder:
@@ -135,6 +138,7 @@ class EstimatorFit:
         return Examples(plan.task, posts, self.featurize(posts), targets, plan.config.seed, self.tune_for_threshold)
 
     def _fit_again(self, posts: Posts, targets: np.ndarray) -> Estimator:
+        require_time()
         return self.kind.fit_like(self.model, self._examples(posts, targets))
 
 

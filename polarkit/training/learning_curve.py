@@ -15,6 +15,8 @@ ROUNDS = 400
 SMALL_GAIN = 0.01
 # Below this many rows, a curve that looks flat is nearly always a noisy one.
 FEW_ROWS = 1000
+# Below this many, its figures would only mislead.
+MIN_ROWS_TO_SHOW = 50
 
 
 def half_of(posts: Posts) -> Posts:
@@ -38,6 +40,8 @@ def advice(name: str, curve: dict[str, Any]) -> str:
     """`curve` is what `measure_gain` gave for the member of that name."""
     low, high = curve["gain_interval"]
     gain = curve["score"] - curve["score_with_half"]
+    if curve["rows"] < MIN_ROWS_TO_SHOW:
+        return "More labels are very likely to help: these are too few even to measure that."
     if high < SMALL_GAIN and (curve["rows"] >= FEW_ROWS or curve["score"] > 0.95):
         verdict = "More labels like these are unlikely to help much."
     elif low > 0 and gain >= SMALL_GAIN:
@@ -46,7 +50,5 @@ def advice(name: str, curve: dict[str, Any]) -> str:
         verdict = "More labels are likely to help: these rows are too few to show it, but at this size they usually do."
     else:
         verdict = "More labels may help a little."
-    return (
-        f"{verdict} With half of the labels, {name} scores {curve['score_with_half']:.3f}, and with all of them "
-        f"{curve['score']:.3f}: a change of {gain:+.3f} [{low:+.3f}, {high:+.3f}]."
-    )
+    change = f"{gain:+.3f} [{low:+.3f}, {high:+.3f}]"
+    return f"{verdict} The second half of the labels changed the score of {name} by {change}."

@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,12 +13,17 @@ from polarkit.data.copies import differ_as_copies
 from polarkit.data.corpus import Corpus, read_unlabelled
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, concatenate, given_labels
 from polarkit.data.probabilities import SPLITS
+from polarkit.ensembling.members import load_member
+from polarkit.ensembling.overlap import has_trained_on
+from polarkit.errors import UserError
 from polarkit.models.kind import EstimatorKind, NetworkKind, kind_of
 from polarkit.models.language_id import Identifier
 from polarkit.models.neural.tokens import TokenStore
+from polarkit.models.runs import Run
 from polarkit.settings.config import TrainConfig
 from polarkit.settings.recorded import recorded
 from polarkit.settings.values import Source
+from polarkit.storage.records import RUN_RECORD
 from polarkit.training.folds import plan_cross_validation, plan_folds
 from polarkit.training.recipe import Recipe, resolve_defaults, resolve_targets
 
@@ -33,7 +39,7 @@ class TrainingPlan:
 
     def __init__(self, given: TrainConfig, corpus: Corpus, is_member: bool = False) -> None:
         """A member of --model auto that is an estimator is always cross-validated, and measures its learning curve."""
-        self.measures_learning = is_member
+        self.is_member = is_member
         self.given = given
         self.kind = kind = kind_of(given.model)
         self.task = corpus.task.trusting_all_labels() if given.trust_all_labels else corpus.task
@@ -66,12 +72,26 @@ class TrainingPlan:
             self.recipe = resolve_defaults(self.config, kind.recipe_defaults, self.task, *model, lengths)
 
         is_small = corpus.split_off_validation and len(corpus.validation) < SMALL_VALIDATION
-        is_left_open = not (given.folds or given.refit or given.teacher)
+        is_left_open = not (given.folds or given.refit or given.teacher or given.max_train_samples)
         if isinstance(kind, EstimatorKind) and (is_member or (kind.fits_quickly and is_small and is_left_open)):
             self.folds = plan_cross_validation(self.corpus, given.folds)
             self.config = replace(self.config, folds=None)
         else:
             self.folds = plan_folds(self.corpus, given.folds, given.refit)
+
+    def check_backbones(self) -> None:
+        """Out-of-fold scores mean nothing if the backbone is a run that has learnt those rows."""
+        corpus = self.corpus
+        for backbone in self.backbones if self.given.backbone and "train" in self.folds[0].scored else ():
+            folder = Path(backbone.source)
+            if (folder / RUN_RECORD).exists() and (folder / "probabilities").is_dir():
+                same_data = Run.read(folder).data.get("fingerprint") == corpus.fingerprint
+                labelled = concatenate([corpus.train, corpus.validation])
+                if same_data or has_trained_on(load_member(backbone.source), labelled, self.task.labels):
+                    raise UserError(
+                        f"--backbone {backbone.ref} was trained on these very rows, so every score and threshold "
+                        "would be wrong. Name a run that was trained on other data."
+                    )
 
     def data_check(self) -> str:
         truncated = {
