@@ -4,6 +4,7 @@ They hold runs on examples/sample, which is model-written and model-labelled, a 
 predict.py wrote for posts.csv. The HTML pages are left out. Each polar-stack is a record alone, with what it gave.
 format2/every-kind is from release 0.3.0: a run of each kind, an ensemble of each method, and an interrupted run.
 format3 is from release 0.6.0: a calibrated run and an ensemble of it, with their tables under --scores.
+format4 is from release 0.7.0: a folder of --model auto, whose probe has n-grams and two backbones.
 """
 
 import shutil
@@ -51,7 +52,9 @@ def test_a_run_that_an_earlier_release_began_is_continued(every_kind, capsys):
     assert weight_gap(run, every_kind / "transformer") < 1e-3
 
 
-@pytest.mark.parametrize(("version", "name"), [(1, "run"), (1, "ensemble"), (2, "probe"), (3, "run"), (3, "ensemble")])
+@pytest.mark.parametrize(
+    ("version", "name"), [(1, "run"), (1, "ensemble"), (2, "probe"), (3, "run"), (3, "ensemble"), (4, "auto")]
+)
 def test_it_predicts_what_it_did(tmp_path, version, name):
     folder = shutil.copytree(FROZEN.with_name(f"format{version}"), tmp_path / "copy")
     table = predicted(folder / name, FROZEN / "posts.csv", scores=version >= 3 or None)
