@@ -11,7 +11,7 @@ from polarkit.settings.values import listed_references
 
 MPNET = "sentence-transformers/paraphrase-multilingual-mpnet-base-v2"
 MINILM = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-# Each further member slows down all scoring, and with fewer rows than this it was not measured to add anything.
+# Each further member slows down all scoring, and with fewer rows than this it gains too little to repay that.
 ROWS_FOR_MORE = 1000
 # Bytes that a GPU needs to fine-tune XLM-R-large.
 LARGE_GPU = 12 << 30
