@@ -142,7 +142,7 @@ def train_models(plan: TrainingPlan, workspace: Workspace) -> tuple[list[FoldRes
 
     kind, config = plan.kind, plan.config
     if isinstance(kind, EstimatorKind):
-        featurize = kind.featurizer(config.text_preparation, config, plan.backbones, workspace.progress)
+        featurize = kind.featurizer(plan.task, config.text_preparation, config, plan.backbones, workspace.progress)
 
         def fit_fold(fold: FoldSpec, _: object) -> FoldResult:
             return fit_estimator(plan, kind, featurize, fold, workspace.model_folder(fold))

@@ -182,7 +182,8 @@ def test_each_text_is_read_once_for_all_folds_even_across_an_interruption(job, t
     with pytest.raises(SystemExit, match="--max_length was 64 and is now 8"):
         trained(tmp_path / "run", **job, folds=3, max_length=8)
     run = trained(tmp_path / "run", **job, folds=3)
-    assert calls == [100] * 5 + [62]
+    # The last call is for the labels' names.
+    assert calls == [100] * 5 + [62, 12]
     np.testing.assert_allclose(probabilities(stored(run)), probabilities(stored(whole)), atol=0.01)
 
 
@@ -205,3 +206,19 @@ def test_several_backbones_share_one_head(job, tmp_path):
     np.testing.assert_allclose(
         probabilities(predicted(run, job["data"] / "test")), probabilities(stored(run)), atol=1e-4
     )
+
+
+def test_labels_with_few_examples_gain_from_telling_names_and_lose_little_by_others():
+    right = {"none": [], "telling": [], "meaningless": []}
+    for seed in range(10):
+        rng, x, langs = sample(seed, 1040, 200)
+        gold, ids = (
+            (x[:, :2] + rng.normal(size=(1040, 2)) / 2 > 0).astype("f4"),
+            np.arange(40).astype(str).astype(object),
+        )
+        for way, names in zip(right, (None, np.eye(2, 200, dtype="f4"), x[-2:]), strict=True):
+            inputs = read_as(x[:40])._replace(name_states=names)
+            model = fit_head(Examples(PAIR, Posts(ids, langs[:40], ids, gold[:40]), inputs, gold[:40], 0, True))
+            right[way].append(((model.predict_proba(read_as(x[40:]), langs[40:]) >= 0.5) == gold[40:]).mean())
+    none, telling, meaningless = map(np.mean, right.values())
+    assert telling > none + 0.05 and meaningless > none - 0.02

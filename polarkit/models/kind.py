@@ -102,7 +102,12 @@ class EstimatorKind(ModelKind):
     fits_quickly = False
 
     def featurizer(
-        self, preparation: str, runtime: RuntimeOptions, backbones: Mapping[Backbone, TokenStore], cache: Path
+        self,
+        task: Task,
+        preparation: str,
+        runtime: RuntimeOptions,
+        backbones: Mapping[Backbone, TokenStore],
+        cache: Path,
     ) -> Callable[[Posts], Any]:
         """From posts to an estimator's inputs, which by default are their texts. `cache` outlasts an interruption."""
         return lambda posts: prepare(posts, preparation)

@@ -22,6 +22,8 @@ from polarkit.tasks import Task
 WEIGHTS, NGRAM_WEIGHTS = "probe.safetensors", "ngrams.safetensors"
 # A text's states are scaled to a length of about 1, and its TF-IDF to this.
 NGRAM_LENGTH = 0.85
+# The spread of the texts along the direction of a label's name, on that scale.
+NAME_LENGTH = 0.3
 # The solver holds about ten arrays of (n-grams, labels), so with many labels the rarest n-grams are left out.
 MAX_NGRAM_WEIGHTS = 1 << 22
 # The prior variance of a language's changes to the shared weights.
@@ -36,6 +38,8 @@ class ProbeInputs(NamedTuple):
     # Of all the backbones, side by side.
     states: np.ndarray
     ngram_counts: sparse.csr_array
+    # In training: the states of the labels' own names.
+    name_states: np.ndarray | None = None
 
 
 class HeadChoices(NamedTuple):
@@ -89,7 +93,7 @@ class ProbeHead:
 
 
 def fit_head(examples: Examples, choices: HeadChoices | None = None) -> ProbeHead:
-    task, langs, (states, counts) = examples.task, examples.posts.langs, examples.inputs
+    task, langs, (states, counts, names) = examples.task, examples.posts.langs, examples.inputs
     centre = states.mean(axis=0, dtype=np.float64).astype(np.float32)
     states = states - centre
     spread = np.sqrt(np.einsum("ij,ij->j", states, states) / len(states))
@@ -104,10 +108,15 @@ def fit_head(examples: Examples, choices: HeadChoices | None = None) -> ProbeHea
         choices = HeadChoices(fit_variance(kernel, examples.targets[rows]), has_few_examples(task, examples.targets))
 
     positive, negative = _sides(task, examples.targets)
-    both = SideBySide(states, tfidf)
-    all_weights, intercept = fit_logistic(both, positive, negative, choices.variance)
-    weights, ngram_weights = np.split(all_weights, [states.shape[1]])
-    logits = both @ all_weights + intercept
+    directions = _name_directions(states, None if names is None else (names - centre) * scale, choices.few)
+    features = SideBySide(states, sparse.hstack([tfidf, sparse.csr_array(states @ directions)], format="csr"))
+    # A label has a weight for its own name's direction alone.
+    variance = np.full((features.shape[1], len(task.labels)), choices.variance, np.float32)
+    variance[-len(task.labels) :] *= np.eye(len(task.labels), dtype=np.float32)
+    all_weights, intercept = fit_logistic(features, positive, negative, variance)
+    weights, ngram_weights, name_weights = np.split(all_weights, [states.shape[1], -len(task.labels)])
+    weights = weights + directions @ name_weights
+    logits = features @ all_weights + intercept
     rates = expit(_joint(task, logits)).mean(axis=0)
 
     def arrays(weights: np.ndarray, intercept: np.ndarray, own_logits: np.ndarray) -> Arrays:
@@ -125,6 +134,20 @@ def fit_head(examples: Examples, choices: HeadChoices | None = None) -> ProbeHea
         change, rise = fit_logistic(own, positive[rows], negative[rows], LANGUAGE_VARIANCE, start=start)
         by_language[lang] = arrays(weights + change, intercept + rise, start + own @ change + rise)
     return ProbeHead(task, by_language, {**vars(weighting), "weights": ngram_weights * NGRAM_LENGTH}, choices)
+
+
+def _name_directions(states: np.ndarray, names: np.ndarray | None, few: np.ndarray) -> np.ndarray:
+    """For each label with few examples, where its name lies from the others', shaped (states, labels).
+
+    A text about fear lies towards "fear", which a dozen examples are too few to find. The head may follow that
+    direction more freely than any other, but need not, so a name that means nothing does little harm.
+    """
+    if names is None or len(names) < 2:
+        return np.zeros((states.shape[1], len(few)), np.float32)
+    names = names / (np.linalg.norm(names, axis=1, keepdims=True) + 1e-9)
+    directions = (names - names.mean(axis=0)).T
+    spread = (states @ directions).std(axis=0)
+    return (directions * few * NAME_LENGTH / np.where(spread > 1e-6, spread, np.inf)).astype(np.float32)
 
 
 def _distinct_rows(posts: Posts) -> np.ndarray:

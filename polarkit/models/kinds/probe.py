@@ -1,5 +1,6 @@
 """A probe: one linear head over frozen backbones' features and TF-IDF. The head is in `classic/probe_head.py`."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from itertools import count, takewhile
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from polarkit.data.in_memory import posts_from_texts
 from polarkit.data.posts import Posts
 from polarkit.data.preparation import prepare
 from polarkit.models.classic.ngrams import count_ngrams
@@ -42,7 +44,12 @@ class Probe(EstimatorKind):
         return [Backbone("--backbone", ref, options, task) for ref in refs]
 
     def featurizer(
-        self, preparation: str, runtime: RuntimeOptions, backbones: Mapping["Backbone", TokenStore], cache: Path
+        self,
+        task: Task,
+        preparation: str,
+        runtime: RuntimeOptions,
+        backbones: Mapping["Backbone", TokenStore],
+        cache: Path,
     ) -> Callable[[Posts], ProbeInputs]:
         from polarkit.models.neural.features import Features
 
@@ -50,7 +57,14 @@ class Probe(EstimatorKind):
             Features(backbone, tokens, runtime, backbone_folder(cache, number))
             for number, (backbone, tokens) in enumerate(backbones.items())
         ]
-        return lambda posts: _inputs([own.of(posts) for own in features], posts, preparation)
+        names = posts_from_texts([label.replace("_", " ") for label in task.labels])
+        name_states = functools.cache(lambda: np.hstack([own.of_others(names) for own in features]))
+
+        def featurize(posts: Posts) -> ProbeInputs:
+            inputs = _inputs([own.of(posts) for own in features], posts, preparation)
+            return inputs._replace(name_states=name_states())
+
+        return featurize
 
     def fit(self, examples: Examples) -> ProbeHead:
         return fit_head(examples)

@@ -30,17 +30,24 @@ class Features:
     def of(self, posts: Posts) -> np.ndarray:
         return self._all[self.tokens.rows_of(posts)]
 
+    def of_others(self, posts: Posts) -> np.ndarray:
+        """For a few texts that are not in `tokens`."""
+        return self._pooler.features(self.backbone.encoder.encode(posts))
+
+    @cached_property
+    def _pooler(self) -> Pooler:
+        body, pad_id, runtime = self.backbone.body(), self.backbone.encoder.pad_id, self.runtime
+        return Pooler(body, pad_id, own_device(), runtime.precision, runtime.max_tokens_per_batch)
+
     @cached_property
     def _all(self) -> np.ndarray:
-        backbone, tokens, runtime = self.backbone, self.tokens.tokens, self.runtime
-        body, pad_id = backbone.body(), backbone.encoder.pad_id
-        pooler, parts = Pooler(body, pad_id, own_device(), runtime.precision, runtime.max_tokens_per_batch), []
+        backbone, tokens, parts = self.backbone, self.tokens.tokens, []
         with tqdm(desc="computing features", total=len(tokens), unit=" rows") as bar:
             for start in range(0, len(tokens), ROWS_A_FILE):
                 path = Path(f"{self.stem}-{start}.npy")
                 if not path.exists():
                     began, end = monotonic(), min(start + ROWS_A_FILE, len(tokens))
-                    features = pooler.features(tokens.take(np.arange(start, end)))
+                    features = self._pooler.features(tokens.take(np.arange(start, end)))
                     if not np.isfinite(features).all():
                         raise UserError(f"--backbone {backbone.ref} gives states that are not finite. Pass --fp32.")
                     with atomic_file(path) as draft:
