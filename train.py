@@ -185,6 +185,8 @@ def check_settings(config: TrainConfig) -> None:
         raise UserError(f"--time_limit is for --model {AUTO}. To shorten one model's training, give --max_steps.")
     if config.unlabelled and not config.teacher:
         raise UserError("--unlabelled needs a --teacher to label it.")
+    if config.max_unlabelled_samples and not config.unlabelled:
+        raise UserError("--max_unlabelled_samples limits --unlabelled, which is not given.")
     if config.tokens_per_step and config.per_device_train_batch_size:
         raise UserError("Give --tokens_per_step or --per_device_train_batch_size, not both.")
     if config.teacher and config.folds:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from polarkit.models.neural.backbone import Backbone
+from polarkit.models.neural.batches import layer_weights
 from polarkit.models.neural.devices import DTYPES, own_device, training_precision
 from polarkit.training.folds import scored_posts
 from polarkit.training.plan import TrainingPlan
@@ -40,7 +40,8 @@ def cost_of(plan: TrainingPlan) -> Cost:
     scoring, training = (SCORING_EFFICIENCY, TRAINING_EFFICIENCY) if on_cpu else (GPU_EFFICIENCY, GPU_EFFICIENCY)
     computing = finishing = 0.0
     for backbone, store in plan.backbones.items():
-        token_seconds = _operations_a_token(backbone) / operations_a_second(precision)
+        # Each weight takes a product and a sum.
+        token_seconds = 2 * layer_weights(backbone.config) / operations_a_second(precision)
         storing = STORAGE_SECONDS * backbone.width
         finishing += storing
         if not plan.recipe:
@@ -58,11 +59,6 @@ def cost_of(plan: TrainingPlan) -> Cost:
             computing += steps * max(3 * step_tokens * token_seconds / training, STEP_SECONDS)
             computing += scored * token_seconds / scoring + storing
     return Cost(float(computing), finishing)
-
-
-def _operations_a_token(backbone: Backbone) -> float:
-    """A layer has 12 weights for each square of its width, and each takes a product and a sum."""
-    return 24 * backbone.width**2 * getattr(backbone.config, "num_hidden_layers", 1)
 
 
 @functools.cache

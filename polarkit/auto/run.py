@@ -27,6 +27,8 @@ def make_auto(config: TrainConfig, output_dir: Path, finish_run: FinishRun, star
     """`started` is when the time limit began, on the clock of `time.monotonic`."""
     if config.teacher:
         raise UserError(f"--model {AUTO} can't take a --teacher, which has seen its held-out rows. Name one model.")
+    if config.layers:
+        raise UserError(f"--model {AUTO} can't take --layers. Train it whole, and give it to one model as --teacher.")
     if distributed.process_count() > 1:
         raise UserError(f"--model {AUTO} runs in one process. Start it with `python train.py`.")
     out = OutputFolder(output_dir, ENSEMBLE_RECORD, command=RUN_RECORD)

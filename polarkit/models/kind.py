@@ -51,6 +51,10 @@ class ModelKind:
         if options.backbone and not self.default_backbone:
             takers = " or ".join(name for name, kind in MODEL_KINDS.items() if kind.default_backbone)
             raise UserError(f"--backbone is for --model {takers} or {AUTO}. To fine-tune it, give it as --model.")
+        if options.layers and not self.is_pretrained:
+            raise UserError(f"--layers shortens a transformer, and --model {self.name} has none. Leave it out.")
+        if options.layers and options.lora and self.supports_lora:
+            raise UserError("--layers can't go with --lora: the adapter would not fit the whole backbone.")
 
     def open_backbones(self, options: ModelOptions, task: Task) -> list[Backbone]:
         """The pretrained models or vectors that it starts from."""

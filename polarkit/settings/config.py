@@ -100,6 +100,7 @@ class ModelOptions:
     dry_run: bool = switch("check the data and stop", incidental=True)
     text_preparation: str = setting(one_of(*PREPARATIONS), "clean drops links and emoji", default="raw")
     max_length: int | None = setting(number(int, 8), "tokens read from each text (default: 256)")
+    layers: int | None = setting(COUNT, "keep only the backbone's first layers, for a faster model", metavar="N")
     word_vectors: str | None = setting(reference, "for --model lstm, in word2vec's text format", metavar="FILE")
     lora: bool = switch("train a small adapter; the run holds it and the merged model")
     lora_rank: int = setting(COUNT, default=16)
@@ -108,6 +109,7 @@ class ModelOptions:
     teacher: str | None = setting(reference, "learn its probabilities and thresholds", metavar="RUN|ENSEMBLE")
     teacher_weight: float = setting(SHARE, "its share in the targets; gold has the rest", default=0.7)
     unlabelled: Source | None = setting(source("unlabelled"), "more texts for the teacher to label", metavar="FILE")
+    max_unlabelled_samples: int | None = setting(COUNT, "of those, a random sample without repeats (default: all)")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ import numpy as np
 from polarkit.data.check import describe
 from polarkit.data.copies import differ_as_copies
 from polarkit.data.corpus import Corpus, read_unlabelled
+from polarkit.data.ids import digests
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, concatenate, given_labels
 from polarkit.data.probabilities import SPLITS
 from polarkit.ensembling.members import load_member
@@ -105,6 +106,10 @@ class TrainingPlan:
 
     def _add_unlabelled(self, source: Source, given: TrainConfig) -> None:
         texts, extra = read_unlabelled(source, self.corpus, given), self.corpus.extra
+        if given.max_unlabelled_samples:
+            first_rows = np.unique(digests(texts.texts), return_index=True)[1]
+            # In the order of their hashes, which is as good as random.
+            texts = texts.take(np.sort(first_rows[: given.max_unlabelled_samples]))
         self.fingerprint += hashlib.sha256("\0".join(texts.texts).encode()).hexdigest()
         unnamed = texts.langs == UNKNOWN_LANGUAGE
         texts.langs[unnamed] = self.identifier.identify(texts.texts[unnamed])[0]

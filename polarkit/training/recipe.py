@@ -79,7 +79,7 @@ def resolve_defaults(
     default("head_lr_multiplier", 1.0 if config.lora else HEAD_LR_MULTIPLIER)
     mlm_helps = has_mlm_head and total >= MLM_TOKENS and not config.lora
     if default("mlm_weight", MLM_WEIGHT if mlm_helps else 0.0) and not has_mlm_head:
-        raise UserError("--mlm_weight needs a BERT or XLM-R backbone that was saved with its masked-language head.")
+        raise UserError("--mlm_weight needs a BERT or XLM-R backbone with all its layers and its masked-language head.")
     return Recipe(**values)
 
 

@@ -16,7 +16,7 @@ from polarkit.ensembling.rates import Tilt
 from polarkit.errors import UserError
 from polarkit.models.fast import cpu, cuda_graphs
 from polarkit.models.neural.backend import TorchBackend
-from polarkit.models.neural.batches import is_packable
+from polarkit.models.neural.batches import is_packable, layer_weights
 from polarkit.models.neural.devices import DTYPES
 from polarkit.models.neural.network import Network, choose_batcher
 from polarkit.models.neural.scoring import score_tokens
@@ -71,7 +71,7 @@ class NetworkTrainer:
         mlm_token_weight = recipe.mlm_weight * self.batch_source.scale / MlmMasking.most_selected(len(tokens.ids))
         self.loss = Loss(task, recipe.focal_gamma if recipe.loss == "focal" else 0.0, mlm_token_weight)
 
-        weights = 12 * backbone.width**2 * getattr(backbone.config, "num_hidden_layers", 1)
+        weights = layer_weights(backbone.config)
         self._build_model(loss_weights, frozen_bf16=config.lora and dtype == torch.bfloat16 and weights > LARGE)
         long_run = weights * float(self.batch_source.sizes.sum()) * len(plan.folds) > WORTH_COMPILING
         compiled = batcher.kernel and (long_run if config.torch_compile is None else config.torch_compile)

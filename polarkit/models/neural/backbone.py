@@ -24,6 +24,8 @@ from polarkit.tasks import Task
 
 MAX_LENGTH = 256
 MODEL_FILES = ("config.json", "*token*", "vocab.*", "*.safetensors", "pytorch_model*.bin")
+# Lists in a configuration that must have an entry for each layer.
+SETTINGS_BY_LAYER = ("layer_types", "mlp_layer_types", "attention_window", "no_rope_layers")
 
 
 class Backbone:
@@ -36,10 +38,14 @@ class Backbone:
         if record_path(Path(ref)) and not Path(ref, "config.json").exists():
             raise UserError(f"{flag} {ref} holds no fine-tuned transformer. Name a run that pipeline() can load.")
         self.config, tokenizer = self._open()
+        self.shortening = self._shortening(options.layers)
+        self.config.update(self.shortening)
         self.hub_id = None if Path(self.source).exists() else ref
         self.same_task = tuple(name for _, name in sorted(self.config.id2label.items())) == task.classes
         saved_as = (self.config.architectures or [""])[0]
-        self.has_mlm_head = is_packable(self.config) and saved_as.endswith(("ForMaskedLM", "ForPreTraining"))
+        # That head reads the states of the last layer, so it is of no use to a shortened model.
+        has_last_layer = is_packable(self.config) and not self.shortening
+        self.has_mlm_head = has_last_layer and saved_as.endswith(("ForMaskedLM", "ForPreTraining"))
         self.width: int = self.config.hidden_size
 
         # A decoder has no padding token, and finds a text's last token by the one in its config.
@@ -72,7 +78,7 @@ class Backbone:
         """The model without a head. A pooler that the checkpoint lacks is drawn at random, and the same each time."""
         with own_generators():
             seed_device(CPU, 0)
-            return self.load(load_body)
+            return self.load(load_body, **self.shortening)
 
     @cached_property
     def mlm_head(self) -> Any:
@@ -96,6 +102,22 @@ class Backbone:
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise UserError(f"{self.flag} {self.ref} has no tokenizer files. Save its tokenizer beside its weights.")
         return config, tokenizer
+
+    def _shortening(self, layers: int | None) -> dict[str, Any]:
+        """The changes to the configuration after which only the first `layers` are built and loaded."""
+        depth = getattr(self.config, "num_hidden_layers", None)
+        if layers in (None, depth):
+            return {}
+        # Funnel derives its depth from blocks, and ALBERT deals a few shared layers out over it.
+        is_a_stack = not hasattr(self.config, "block_sizes") and getattr(self.config, "num_hidden_groups", 1) == 1
+        if depth is None or self.config.is_encoder_decoder or not is_a_stack:
+            raise UserError(f"{self.flag} {self.ref} is not one stack of layers, so --layers can't shorten it.")
+        if layers > depth:
+            raise UserError(f"{self.flag} {self.ref} has only {depth} layers. Lower --layers.")
+        by_layer = {name: getattr(self.config, name, None) for name in SETTINGS_BY_LAYER}
+        return {"num_hidden_layers": layers} | {
+            name: values[:layers] for name, values in by_layer.items() if isinstance(values, list)
+        }
 
     def _is_encoder(self) -> bool:
         return type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING

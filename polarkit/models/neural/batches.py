@@ -20,6 +20,11 @@ def is_packable(config: Any) -> bool:
     return config.model_type in PACKABLE and not getattr(config, "is_decoder", False)
 
 
+def layer_weights(config: Any) -> int:
+    """About how many weights each token passes through. A layer has 12 for each square of its width."""
+    return 12 * config.hidden_size**2 * getattr(config, "num_hidden_layers", 1)
+
+
 def split_by_tokens(rows: np.ndarray, lengths: np.ndarray, budget: int) -> list[np.ndarray]:
     """Consecutive rows of at most `budget` tokens. A longer text stands alone."""
     ends = np.cumsum(lengths[rows])
