@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -59,6 +60,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
         help="carry these input columns into the table",
     )
     flag("--scores", action="store_true", help="add score_LABEL: the value before calibration, as pipeline() gives it")
+    flag("--windows", action="store_true", help="read all of a long text, in overlapping windows; the strongest counts")
     flag("--submission", action="store_true", help="write the shared task's zip; --output is a .zip or a folder")
     flag("--soft", action="store_true", help="submit probabilities, for DETESTS-Dis's soft tracks")
     flag("--team", default="polarkit", help="for the name of a DETESTS-Dis submission")
@@ -153,31 +155,36 @@ def read(args: argparse.Namespace, options: ReadOptions, predictor: Predictor) -
     )
 
 
-def score(predictor: Predictor, chunks: Iterator[tuple[Posts, Any]], read_ahead: bool) -> Chunks:
+def score(args: argparse.Namespace, options: ReadOptions, predictor: Predictor, can_reread: bool) -> Chunks:
     """Each process scores its share of every chunk, and all get the whole."""
+    from polarkit.data.row_count import expected_rows
     from polarkit.predictor import Scored
+    from polarkit.reports.progress import Progress, faster_ways
 
+    chunks = read(args, options, predictor)
     shares = ((posts.take(distributed.shard_indices(len(posts))), (posts, kept)) for posts, kept in chunks)
-    for (posts, kept), own in predictor.stream(shares, read_ahead):
-        yield posts, kept, Scored(*map(distributed.gather_rows, own))
+    advise = functools.partial(faster_ways, predictor, args.input if can_reread else "TEXTS")
+    with Progress(lambda: expected_rows(args.input, options) if can_reread else None, advise) as progress:
+
+        def show(own_rows: float) -> None:
+            progress.show(own_rows * distributed.process_count())
+
+        for (posts, kept), own in predictor.stream(shares, can_reread, show):
+            yield posts, kept, Scored(*map(distributed.gather_rows, own))
 
 
 def watched(chunks: Chunks, predictor: Predictor, screen: TextIO) -> Chunks:
-    """Show progress, and end with notes on the rows, and with the scores if the input has gold labels."""
-    from tqdm import tqdm
-
+    """End with notes on the rows, and with the scores if the input has gold labels."""
     from polarkit.evaluation.intervals import Tally
     from polarkit.reports.coverage import Coverage
     from polarkit.reports.terminal import score_table
 
     tally, coverage = Tally(predictor.task), Coverage(predictor)
-    with tqdm(unit=" rows", delay=2, disable=None) as bar:
-        for posts, kept, scored in chunks:
-            yield posts, kept, scored
-            # By the stated languages, as score.py would. A few misidentified rows must not count as a language.
-            tally.add(posts.langs, posts.gold, predictor.decide(scored))
-            coverage.add(posts.langs, scored)
-            bar.update(len(posts))
+    for posts, kept, scored in chunks:
+        yield posts, kept, scored
+        # By the stated languages, as score.py would. A few misidentified rows must not count as a language.
+        tally.add(posts.langs, posts.gold, predictor.decide(scored))
+        coverage.add(posts.langs, scored)
     if scores := tally.scores():
         print(score_table({"input": scores}), file=screen)
     for note in [*coverage.remarks(), *coverage.warnings()]:
@@ -232,9 +239,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         if distributed.process_count() > 1:
             # This also puts each process on its own device.
             distributed.log_main(f"Sharing the input among {distributed.init_distributed().num_processes} processes.")
-        predictor = Predictor(args.model, args.precision, args.max_tokens_per_batch)
+        predictor = Predictor(args.model, args.precision, args.max_tokens_per_batch, args.windows)
         options = reading_flags(args, source, predictor)
-        chunks = score(predictor, read(args, options, predictor), read_ahead=is_stored(source))
+        chunks = score(args, options, predictor, is_stored(source))
         if not distributed.is_main():
             # The main process writes.
             for _ in chunks:

@@ -13,8 +13,10 @@ if not Path(__file__).with_name("train.py").exists():
     __path__ += [str(Path(__file__).parent.parent / folder) for folder in ("", "scripts")]
 
 
-def load(model: str | Path, *, precision: Literal["fp32", "bf16", "int8"] | None = None) -> "Predictor":
+def load(
+    model: str | Path, *, precision: Literal["fp32", "bf16", "int8"] | None = None, windows: bool = False
+) -> "Predictor":
     """Open a run or an ensemble, from a folder or a Hub id. Then call `.predict(texts)`."""
     from polarkit.predictor import Predictor
 
-    return Predictor(model, precision)
+    return Predictor(model, precision, windows=windows)

@@ -1,8 +1,9 @@
 """Scoring new text with a run or an ensemble, from a folder or the Hub."""
 
+import functools
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -23,9 +24,12 @@ from polarkit.ensembling.fit_data import Languages
 from polarkit.errors import UserError
 from polarkit.models.language_id import Identifier
 from polarkit.models.loading import Encoded, Loader, Scorer
+from polarkit.models.memo import Lookup, Memo
+from polarkit.models.neural.scoring import counting_work
 from polarkit.models.runs import Run
 from polarkit.registry import MODEL_KINDS
 from polarkit.reports.coverage import Coverage
+from polarkit.reports.progress import Progress, faster_ways
 from polarkit.settings.config import ReadOptions
 from polarkit.storage import hub
 from polarkit.storage.records import ENSEMBLE_RECORD, RUN_RECORD, check_model_files, damaged
@@ -34,6 +38,8 @@ from polarkit.tasks import Task
 log = logging.getLogger(__name__)
 
 PRECISIONS = ("fp32", "bf16", "int8")
+# For the results of recent inputs. With five labels, that is half a million of them.
+MEMO_BYTES = 32 << 20
 Extra = TypeVar("Extra")
 
 
@@ -51,8 +57,9 @@ class Scored(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    """A chunk that is ready for the models, with its languages filled in."""
+    """A chunk's new inputs, ready for the models and with their languages filled in."""
 
+    lookup: Lookup
     posts: Posts
     likeness: np.ndarray
     encoded: Encoded
@@ -67,13 +74,16 @@ def task_of(ref: str) -> Task:
 class Predictor:
     """A run or an ensemble, loaded. It works alone, whatever other processes there are."""
 
-    def __init__(self, ref: str | Path, precision: str | None = None, budget: int | None = None) -> None:
+    def __init__(
+        self, ref: str | Path, precision: str | None = None, budget: int | None = None, windows: bool = False
+    ) -> None:
         if precision not in (None, *PRECISIONS):
             raise UserError(f"The precision {precision!r} is none of {listing(PRECISIONS)}. Give one, or leave it out.")
-        self.loader = Loader(precision, budget)
+        self.ref = os.path.expanduser(ref)
+        self.loader = Loader(precision, budget, windows)
         # By folder.
         self.runs: dict[Path, Run] = {}
-        source = hub.model_source(os.path.expanduser(ref))
+        source = hub.model_source(self.ref)
         self.task, self._scorer, self.ensemble = self._load(source)
         self.calibration = self.ensemble.fitted.reported if self.ensemble else self.runs[source.folder].calibration
         self.identifier = Identifier.load(self.runs)
@@ -97,9 +107,8 @@ class Predictor:
             self.check_languages([languages], "languages")
         posts = with_languages(posts, languages, "languages")
 
-        chunks = (posts.take(slice(start, start + ROWS_PER_CHUNK)) for start in range(0, len(posts), ROWS_PER_CHUNK))
         rows, coverage = [], Coverage(self)
-        for stated, scored in self.stream(((chunk, chunk.langs) for chunk in chunks), len(posts) > ROWS_PER_CHUNK):
+        for stated, scored in self._in_chunks(posts, functools.partial(faster_ways, self, "TEXTS")):
             coverage.add(stated, scored)
             columns = self.columns(scored, scores)
             values = zip(*(column.tolist() for column in columns.values()), strict=True)
@@ -135,23 +144,32 @@ class Predictor:
         return [(role, name) for run in self.runs.values() for role in roles if (name := run.flags.get(role))]
 
     def score(self, posts: Posts) -> Scored:
-        return self._score(self._prepare(posts))
+        return Scored(*map(np.concatenate, zip(*(scored for _, scored in self._in_chunks(posts)), strict=True)))
 
-    def stream(self, chunks: Iterator[tuple[Posts, Extra]], read_ahead: bool) -> Iterator[tuple[Extra, Scored]]:
-        """Score each chunk. With `read_ahead`, another thread reads and tokenizes the next one meanwhile.
+    def stream(
+        self, chunks: Iterator[tuple[Posts, Extra]], read_ahead: bool, show: Callable[[float], None]
+    ) -> Iterator[tuple[Extra, Scored]]:
+        """Score each chunk, and each distinct input once. `show` is told how many rows are done.
 
-        Nothing can interrupt that thread, so it must not be given a source that may keep it waiting, such as a pipe.
+        With `read_ahead`, another thread reads and tokenizes the next chunk meanwhile. Nothing can interrupt that
+        thread, so it must not be given a source that may keep it waiting, such as a pipe.
         """
-        prepared = ((extra, self._prepare(posts)) for posts, extra in chunks)
-        if not read_ahead:
-            yield from ((extra, self._score(chunk)) for extra, chunk in prepared)
-            return
-        with ThreadPoolExecutor(1) as reader:
-            ready = next(prepared, None)
-            while ready:
-                following = reader.submit(lambda: next(prepared, None))
-                yield ready[0], self._score(ready[1])
-                ready = following.result()
+        # A row takes a key, a probability and a score for each label, a language, a likeness and a flag.
+        memo, done = Memo(MEMO_BYTES // (8 * len(self.task.labels) + 25)), 0.0
+        prepared = ((extra, self._prepare(posts, memo)) for posts, extra in chunks)
+
+        def advance(rows_a_unit: float, work: int) -> None:
+            nonlocal done
+            done += rows_a_unit * work
+            show(done)
+
+        for extra, chunk in _one_ahead(prepared) if read_ahead else prepared:
+            rows = len(chunk.lookup.places)
+            end = done + rows
+            with counting_work(functools.partial(advance, rows / max(self.loader.work(chunk.encoded), 1))):
+                scored = self._score(chunk)
+            show(done := end)
+            yield extra, Scored(*memo.complete(chunk.lookup, scored))
 
     def decide(self, scored: Scored) -> np.ndarray:
         """Ungated, as submissions and official scores take them."""
@@ -167,17 +185,28 @@ class Predictor:
                 columns[f"score_{label}"] = scored.score[:, number]
         return columns
 
-    def _prepare(self, posts: Posts) -> Prepared:
+    def _in_chunks(
+        self, posts: Posts, advise: Callable[[int | None], str] | None = None
+    ) -> Iterator[tuple[np.ndarray, Scored]]:
+        """Each chunk's stated languages and scores. No posts make one empty chunk."""
+        chunks = (posts.take(slice(row, row + ROWS_PER_CHUNK)) for row in range(0, len(posts) or 1, ROWS_PER_CHUNK))
+        with Progress(lambda: len(posts), advise) as progress:
+            yield from self.stream(((own, own.langs) for own in chunks), len(posts) > ROWS_PER_CHUNK, progress.show)
+
+    def _prepare(self, posts: Posts, memo: Memo) -> Prepared:
+        inputs = zip(posts.langs, posts.texts, posts.column("before"), posts.column("after"), strict=True)
+        lookup = memo.look_up(np.fromiter(map(hash, inputs), np.int64, len(posts)))
+        posts = posts.take(lookup.new_rows)
         trained = self.languages - {UNKNOWN_LANGUAGE}
         looked_at = np.flatnonzero([lang not in trained for lang in posts.langs])
         langs, likeness = posts.langs.copy(), np.ones(len(posts))
         identified, likeness[looked_at] = self.identifier.identify(posts.texts[looked_at])
         langs[looked_at] = np.where(langs[looked_at] == UNKNOWN_LANGUAGE, identified, langs[looked_at])
         encoded = {key: encoder.encode(posts) for key, encoder in self.loader.encoders.items()}
-        return Prepared(replace(posts, langs=langs), likeness, encoded)
+        return Prepared(lookup, replace(posts, langs=langs), likeness, encoded)
 
     def _score(self, chunk: Prepared) -> Scored:
-        posts, likeness, encoded = chunk
+        _, posts, likeness, encoded = chunk
         score = self._scorer(posts, encoded) if len(posts) else np.empty((0, len(self.task.labels)))
         score = score.astype(np.float32)
         prob = calibrate(self.task, self.calibration, score, Languages.of(posts.langs))
@@ -202,3 +231,13 @@ class Predictor:
             return run.task, MODEL_KINDS[run.kind].load(run, source.folder, self.loader), None
         except (SafetensorError, ValueError, KeyError, TypeError, FileNotFoundError) as error:
             raise damaged(source.folder / RUN_RECORD, repr(error)[:200]) from None
+
+
+def _one_ahead(items: Iterator[Extra]) -> Iterator[Extra]:
+    """While the caller works on an item, a thread makes the next."""
+    with ThreadPoolExecutor(1) as reader:
+        ready = next(items, None)
+        while ready is not None:
+            following = reader.submit(lambda: next(items, None))
+            yield ready
+            ready = following.result()

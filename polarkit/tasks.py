@@ -60,6 +60,11 @@ class Task(msgspec.Struct, frozen=True):
         """A stock model's outputs. A single output would turn into regression, so a binary task has two."""
         return (f"not_{self.labels[0]}", self.labels[0]) if self.label_type == "binary" else self.labels
 
+    @property
+    def problem_type(self) -> str:
+        """As a stock model's configuration names it."""
+        return f"{'multi' if self.label_type == 'independent' else 'single'}_label_classification"
+
     def columns(self, labels: tuple[str, ...]) -> list[int]:
         return [self.labels.index(label) for label in labels]
 

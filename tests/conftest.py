@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,10 @@ import pytest
 os.environ.update(
     HF_HUB_DISABLE_XET="1", HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_OFFLINE="1"
 )
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Models that are converted to int8 stay out of the user's own cache.
+ASSETS = tempfile.TemporaryDirectory()
+os.environ["HF_ASSETS_CACHE"] = ASSETS.name
 
 ROOT = Path(__file__).parent.parent
 

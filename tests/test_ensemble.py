@@ -103,7 +103,8 @@ def test_auto_keeps_the_adaptive_vote_for_twins_and_finds_a_clear_gain(tmp_path)
     good = write_run(
         tmp_path / "good", DETECT, {name: replace(s, prob=0.45 + s.gold / 10) for name, s in truth.items()}
     )
-    _, metrics, splits = combine(tmp_path / "out", *twins, good, "--thresholds", "global")
+    record, metrics, splits = combine(tmp_path / "out", *twins, good, "--thresholds", "global")
+    assert record["method"] != "adaptive"
     assert metrics["test"]["polardetect"]["score"] == 1
     assert_repeats(Source(tmp_path / "out"), splits["test"])
 

@@ -17,7 +17,7 @@ from tiny import tiny_backbone
 
 ROOT = Path(__file__).parent.parent
 SOURCES = ["polarkit", "scripts", "train.py", "ensemble.py", "predict.py", "pyproject.toml", "README.md", ".gitignore"]
-COMMANDS = ("train", "ensemble", "predict", "sample", "shares", "score")
+COMMANDS = ("train", "ensemble", "predict", "sample", "shares", "score", "export")
 ALONE = ["--no-deps", "--no-build-isolation", "--no-index", "--quiet"]
 
 

@@ -5,7 +5,6 @@ import io
 import json
 import shutil
 import signal
-import sys
 
 import numpy as np
 import pandas as pd
@@ -108,20 +107,6 @@ def test_an_ensemble_tokenizes_once_for_each_distinct_tokenizer(job, run, tmp_pa
 def test_bf16_is_close(run, data):
     gap = np.abs(probabilities(predicted(run, data / "test", bf16=True)) - probabilities(stored(run)))
     assert 0 < gap.max() < 0.03
-
-
-def test_int8_is_close_and_is_converted_once_for_each_set_of_weights(job, run, tmp_path, monkeypatch):
-    pytest.importorskip("onnxscript")
-    monkeypatch.setattr("polarkit.models.neural.int8.cached_assets_path", lambda *_: tmp_path)
-    copy, source = shutil.copytree(run, tmp_path / "copy"), job["data"] / "test"
-    table = predicted(run, source, int8=True)
-    assert 0 < np.abs(probabilities(table) - probabilities(stored(run))).max() < 0.03
-
-    monkeypatch.setattr("polarkit.models.neural.export.convert", lambda *_: sys.exit("converting again"))
-    pd.testing.assert_frame_equal(predicted(copy, source, int8=True), table)
-    trained(copy, **job, max_steps=2, overwrite_output_dir=True)
-    with pytest.raises(SystemExit, match="converting again"):
-        predicted(copy, source, int8=True)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The probe: its features against the stock model, its head against scikit-learn, and its runs."""
 
+import functools
 import shutil
 
 import numpy as np
@@ -17,15 +18,22 @@ import polarkit
 from polarkit.data.posts import Posts
 from polarkit.errors import UserError
 from polarkit.models.classic import penalty
+from polarkit.models.classic.logistic import fit_logistic
 from polarkit.models.classic.ngrams import Weighting, count_ngrams
 from polarkit.models.classic.probe_head import NGRAM_LENGTH, ProbeInputs, fit_head
 from polarkit.models.kind import Examples
-from polarkit.models.neural import features, pooling
-from polarkit.models.neural.pooling import Pooler, load_body
+from polarkit.models.neural import features
+from polarkit.models.neural.backend import TorchBackend
+from polarkit.models.neural.pooling import MeanStates, load_body
+from polarkit.models.neural.scoring import text_outputs
 from polarkit.storage.arrays import load_arrays
 from polarkit.tasks import TASKS, custom_task
 
 POLAR, ONE, PAIR = TASKS["polar"], custom_task(("a",)), custom_task(("a", "b"))
+
+
+def mean_states(body, tokens):
+    return text_outputs(TorchBackend.finished(body, 1, CPU, None, 200, MeanStates), tokens)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -38,17 +46,17 @@ def test_features_are_the_stock_models_mean_states_whatever_shares_the_batch(tmp
             inputs["token_type_ids"] = 2 * (torch.arange(len(ids)) == len(ids) - 1)[None]
         states = (body.encoder if family in ("bart", "t5") else body)(**inputs, output_hidden_states=True).hidden_states
         wanted.append(torch.cat([states[2][0].mean(0), states[4][0].mean(0), states[3][0].mean(0)]).detach())
-    np.testing.assert_allclose(Pooler(body, 1, CPU, None, 200).features(tokens), torch.stack(wanted), atol=1e-4)
+    np.testing.assert_allclose(mean_states(body, tokens), torch.stack(wanted), atol=1e-4)
 
 
 def test_a_t5_without_its_decoder_is_read_and_a_model_that_merges_tokens_is_refused(tmp_path):
     whole = tiny_backbone(tmp_path / "whole", "t5")
     transformers.T5EncoderModel.from_pretrained(whole).save_pretrained(tmp_path / "half")
-    both = [Pooler(load_body(tmp_path / name), 1, CPU, None, 200) for name in ("whole", "half")]
-    np.testing.assert_allclose(*(pooler.features(random_tokens(0)) for pooler in both), atol=1e-6)
+    both = [mean_states(load_body(tmp_path / name), random_tokens(0)) for name in ("whole", "half")]
+    np.testing.assert_allclose(*both, atol=1e-6)
     config = transformers.FunnelConfig(vocab_size=100, block_sizes=[1, 1, 1], d_model=8, n_head=1, d_head=8, d_inner=8)
     with pytest.raises(UserError, match="no state for each token"):
-        Pooler(transformers.FunnelModel(config), 1, CPU, None, 200).features(random_tokens(0))
+        mean_states(transformers.FunnelModel(config), random_tokens(0))
 
 
 def sample(seed, rows, width=4):
@@ -78,7 +86,11 @@ def test_leaving_one_out_is_exact_and_the_penalty_follows_the_noise(seed):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_head_is_logistic_regression_on_standardised_states_and_tfidf(seed):
+def test_the_head_is_logistic_regression_on_standardised_states_and_tfidf(seed, monkeypatch):
+    # By default the solver stops once further steps no longer change the scores.
+    monkeypatch.setattr(
+        "polarkit.models.classic.probe_head.fit_logistic", functools.partial(fit_logistic, tolerance=1e-3)
+    )
     rng, x, langs = sample(seed, 400)
     gold = (rng.random(400) < expit(x[:, 0] - x[:, 1] - 1)).astype(np.float32)
     texts = [" ".join(rng.choice(FILLER[: 10 + 20 * int(label)], 2)) for label in gold]
@@ -86,7 +98,7 @@ def test_the_head_is_logistic_regression_on_standardised_states_and_tfidf(seed):
     model, ngrams = fit(moved, langs, gold[:, None], ONE, False, texts), count_ngrams(texts)
     both = np.c_[(x - x.mean(0)) / x.std(0) / 2, NGRAM_LENGTH * Weighting.fit(ngrams).apply(ngrams).toarray()]
     wanted = LogisticRegression(C=model.choices.variance, max_iter=500).fit(both, gold).predict_proba(both)[:, 1]
-    assert model.predict_proba(read_as(moved, texts), langs)[:, 0] == pytest.approx(wanted, abs=0.03)
+    assert model.predict_proba(read_as(moved, texts), langs)[:, 0] == pytest.approx(wanted, abs=0.01)
 
 
 def test_a_language_gets_its_own_weights_and_borrows_what_it_has_no_labels_for():
@@ -150,33 +162,32 @@ def test_a_run_learns_stands_alone_and_predicts_what_it_stored(job, tmp_path, op
     assert [path.parent for path in run.rglob("model.safetensors")] == [run / "backbone"]
     assert read(run, "run")["flags"]["backbone"] == "backbone" and not (run / "unfinished").exists()
     shutil.rmtree(job["backbone"])
-    for precision in ({}, {"int8": True}):
-        table = predicted(run, job["data"] / "test", **precision)
-        np.testing.assert_allclose(probabilities(table), probabilities(stored(run)), atol=1e-4)
+    np.testing.assert_allclose(
+        probabilities(predicted(run, job["data"] / "test")), probabilities(stored(run)), atol=1e-4
+    )
     assert polarkit.load(run).predict([]) == [] and len(polarkit.load(run).predict(["", "cuea"])) == 2
 
 
-@pytest.mark.parametrize("fp32", [None, True])
-def test_prediction_takes_the_precision_of_training(job, tmp_path, monkeypatch, fp32):
-    monkeypatch.setattr(pooling, "fastest_on_cpu", lambda *_: "bf16")
-    run = trained(tmp_path / "run", **job, fp32=fp32)
+def test_a_cpu_predicts_in_fp32_whatever_it_trained_in(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(features, "fastest_on_cpu", lambda *_: "bf16")
+    run = trained(tmp_path / "run", **job)
     default, exact, rounded = (
         probabilities(predicted(run, job["data"] / "test", **flag)) for flag in ({}, {"fp32": True}, {"bf16": True})
     )
-    assert (default == (exact if fp32 else rounded)).all() and (exact != rounded).any()
+    assert (default == exact).all() and (exact != rounded).any()
 
 
 def test_each_text_is_read_once_for_all_folds_even_across_an_interruption(job, tmp_path, monkeypatch):
-    whole, calls, compute = trained(tmp_path / "whole", **job, folds=3), [], Pooler.features
+    whole, calls, compute = trained(tmp_path / "whole", **job, folds=3), [], text_outputs
 
-    def counted(pooler, tokens):
+    def counted(backend, tokens):
         calls.append(len(tokens))
         if len(calls) == 3:
             raise MemoryError
-        return compute(pooler, tokens)
+        return compute(backend, tokens)
 
     monkeypatch.setattr(features, "ROWS_A_FILE", 100)
-    monkeypatch.setattr(Pooler, "features", counted)
+    monkeypatch.setattr(features, "text_outputs", counted)
     with pytest.raises(MemoryError):
         trained(tmp_path / "run", **job, folds=3)
     with pytest.raises(SystemExit, match="--max_length was 64 and is now 8"):

@@ -6,11 +6,10 @@ from pathlib import Path
 
 from polarkit.models.kinds.probe import Probe
 from polarkit.models.kinds.tfidf import Tfidf
-from polarkit.settings.config import ModelOptions, TrainConfig
+from polarkit.settings.config import MINILM, ModelOptions, TrainConfig
 from polarkit.settings.values import listed_references
 
 MPNET = "sentence-transformers/paraphrase-multilingual-mpnet-base-v2"
-MINILM = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 # Each further member slows down all scoring, and with fewer rows than this it gains too little to repay that.
 ROWS_FOR_MORE = 1000
 # Bytes that a GPU needs to fine-tune XLM-R-large.

@@ -1,6 +1,5 @@
 """Training the members in turn, for as long as the time lasts."""
 
-import math
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from polarkit.data.corpus import Corpus
 from polarkit.distributed import log_main
 from polarkit.ensembling.members import MEMBERS_FOLDER
 from polarkit.errors import UserError
+from polarkit.reports.progress import duration
 from polarkit.settings.config import TrainConfig
 from polarkit.storage.output_folder import OutputFolder
 from polarkit.training.plan import TrainingPlan
@@ -76,9 +76,9 @@ class MemberTrainer:
         cost, workspace = cost_of(plan), self._workspace(choice)
         # One that was begun needs less than its whole cost, so it is given the chance.
         if sum(cost) > self.end - monotonic() and not workspace.work.exists():
-            self._leave_out(choice, f"it would take about {_duration(sum(cost))} more")
+            self._leave_out(choice, f"it would take about {duration(sum(cost))} more")
             return False
-        log_main(f"\nMember {choice.name}, in about {_duration(sum(cost))}:")
+        log_main(f"\nMember {choice.name}, in about {duration(sum(cost))}:")
         self._download(plan)
         try:
             with deadline.within(self.end - monotonic() - cost.finishing):
@@ -106,7 +106,3 @@ class MemberTrainer:
 
     def _workspace(self, choice: Choice) -> Workspace:
         return Workspace(self.folder / choice.name)
-
-
-def _duration(seconds: float) -> str:
-    return f"{math.ceil(seconds / 60)} minutes" if seconds > 90 else f"{math.ceil(seconds / 5) * 5} seconds"

@@ -32,16 +32,21 @@ def uncompressed_name(file: Path) -> str:
 
 @contextlib.contextmanager
 def opened(file: Path) -> Iterator[IO[bytes]]:
-    with file.open("rb") as raw:
-        decompress = COMPRESSIONS.get(file.suffix.lower())
-        if decompress is None:
-            yield raw
-            return
-        try:
-            with decompress(raw) as stream:
-                yield stream
-        except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-            raise UserError(f"{file} is cut off or damaged ({error}). Download or compress it again.") from None
+    with file.open("rb") as raw, decompressed(raw, file) as stream:
+        yield stream
+
+
+@contextlib.contextmanager
+def decompressed(raw: IO[bytes], file: Path) -> Iterator[IO[bytes]]:
+    decompress = COMPRESSIONS.get(file.suffix.lower())
+    if decompress is None:
+        yield raw
+        return
+    try:
+        with decompress(raw) as stream:
+            yield stream
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+        raise UserError(f"{file} is cut off or damaged ({error}). Download or compress it again.") from None
 
 
 def is_visible(name: str) -> bool:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, groupby
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -43,6 +44,12 @@ def read_tables(
     """`file_tables`, for a file or one split's folder."""
     path = _layers(locate(source, options), None)[0]
     return file_tables(files_to_score(path, options), path, options, labels, others)
+
+
+def stored_files(source: str, options: ReadOptions) -> list[Path]:
+    """The files that `read_tables` reads."""
+    files = files_to_score(_layers(locate(source, options), None)[0], options)
+    return [file for file in files if isinstance(file, Path)]
 
 
 class Reader:

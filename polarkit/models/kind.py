@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from polarkit.models.loading import Loader, Scorer
     from polarkit.models.neural.backbone import Backbone
     from polarkit.models.neural.tokens import TokenStore
+    from polarkit.models.portable.exporter import Exporter
+    from polarkit.models.portable.graph import Value
     from polarkit.models.runs import Run
     from polarkit.settings.config import ModelOptions, RuntimeOptions
     from polarkit.tasks import Task
@@ -41,6 +43,7 @@ class ModelKind:
     default_backbone: str | None = None
     opens_in_pipeline = False
     supports_lora = False
+    can_export = False
     # Whether it knows something of language before it has seen the labels.
     is_pretrained = False
     # Whether the Accelerate loop trains it, on any number of processes.
@@ -62,6 +65,10 @@ class ModelKind:
 
     def load(self, run: Run, folder: Path, loader: Loader) -> Scorer:
         """A function that gives the mean probabilities of a stored run's folds."""
+        raise NotImplementedError
+
+    def export(self, run: Run, folder: Path, exporter: Exporter) -> list[Value]:
+        """For a kind that `can_export`: add the run to the exporter's graph, and return each fold's stock logits."""
         raise NotImplementedError
 
 
@@ -158,7 +165,7 @@ class NetworkKind(ModelKind):
         return [self.open_backbone(options, task)]
 
     def load(self, run: Run, folder: Path, loader: Loader) -> Scorer:
-        folds = [loader.network(run, own, self.precision or loader.precision) for own in run.model_folders(folder)]
+        folds = [loader.classifier(run, own, self.precision or loader.precision) for own in run.model_folders(folder)]
         return lambda *chunk: np.mean([score(*chunk) for score in folds], axis=0, dtype=np.float64)
 
 

@@ -43,6 +43,18 @@ def write_run_card(draft: Path, run: Run, metrics: Metrics, root_metrics: Metric
     _write(draft, "run_card.md", header, run.task, run.languages, terms, metrics, values)
 
 
+def write_export_card(
+    draft: Path, run: Run, metrics: Metrics, inputs: Sequence[str], tokenizers: Sequence[str], int8: bool
+) -> None:
+    """`tokenizers` has the ending of each tokenizer's file and inputs."""
+    terms = terms_of(run.data)
+    header = _header(run.task, run.languages, terms, metrics)
+    header.library_name = "onnx"
+    header.base_model = run.base_model and run.base_model.partition("@")[0]
+    values = {"run": run, "kind": MODEL_KINDS[run.kind], "inputs": inputs, "tokenizers": tokenizers, "int8": int8}
+    _write(draft, "export_card.md", header, run.task, run.languages, terms, metrics, values)
+
+
 def write_ensemble_card(draft: Path, task: Task, record: dict[str, Any], metrics: Metrics) -> None:
     languages, terms = _languages(_columns(task, metrics)), terms_of(record)
     header = _header(task, languages, terms, metrics)

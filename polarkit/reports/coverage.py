@@ -71,7 +71,8 @@ class Coverage:
                 f"never saw, their scores may be far off.{trained}"
             )
         if self.truncated:
-            notes.append(f"{self._share(self.truncated)} were truncated to the length that the model reads.")
+            remedy = "" if self.predictor.loader.windows else " With --windows it reads all of each text."
+            notes.append(f"{self._share(self.truncated)} were truncated to the length that the model reads.{remedy}")
         return notes
 
     def _share(self, rows: int) -> str:

@@ -33,6 +33,8 @@ LOSSES = ("balanced", "bce", "focal", "weighted")
 PRECISIONS = ("bf16", "fp16", "fp32")
 TASK = OneOf(lambda: TASKS)
 AUTO = "auto"
+# The small multilingual backbone that --model auto falls back on, and that students are made from.
+MINILM = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 FOR_SHARES, FOR_TRAINING = "shares", "training"
 METHOD = OneOf(lambda: [AUTO, *(name for name, method in ENSEMBLE_METHODS.items() if method.can_be_asked_for)])
 
@@ -232,6 +234,17 @@ class ErrorPageOptions(ReadOptions):
 @dataclass(frozen=True, kw_only=True)
 class EnsembleConfig(CombiningOptions, OutputOptions, ErrorPageOptions):
     """All the settings of ensemble.py."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportConfig:
+    """All the settings of export.py."""
+
+    title: ClassVar[str] = "the export"
+
+    run: str | None = setting(reference, "a transformer or a probe: a folder or USER/NAME", metavar="RUN")
+    output: Path | None = setting(values.path, "a new or empty folder", metavar="DIR")
+    int8: bool = switch("a quarter of the size and faster on a CPU, for slightly different scores")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -40,6 +40,8 @@ class ProbeInputs(NamedTuple):
     ngram_counts: sparse.csr_array
     # In training: the states of the labels' own names.
     name_states: np.ndarray | None = None
+    # In prediction: how many rows of `states` each text has. The probabilities then have those rows too.
+    windows: np.ndarray | int = 1
 
 
 class HeadChoices(NamedTuple):
@@ -71,6 +73,7 @@ class ProbeHead:
         else:
             # Those formats also read only two of the three layers.
             states = states[:, : states.shape[1] // 3 * 2]
+        logits, langs = np.repeat(logits, inputs.windows, axis=0), np.repeat(langs, inputs.windows)
         for lang, rows in language_rows(langs).items():
             own = self.by_language.get(lang, self.by_language[UNKNOWN_LANGUAGE])
             unshifted = logits[rows] + states[rows] @ own["weights"] + own["intercept"]
@@ -93,7 +96,7 @@ class ProbeHead:
 
 
 def fit_head(examples: Examples, choices: HeadChoices | None = None) -> ProbeHead:
-    task, langs, (states, counts, names) = examples.task, examples.posts.langs, examples.inputs
+    task, langs, (states, counts, names, _) = examples.task, examples.posts.langs, examples.inputs
     centre = states.mean(axis=0, dtype=np.float64).astype(np.float32)
     states = states - centre
     spread = np.sqrt(np.einsum("ij,ij->j", states, states) / len(states))

@@ -15,6 +15,7 @@ from polarkit.models.classic.ngrams import count_ngrams
 from polarkit.models.classic.probe_head import ProbeHead, ProbeInputs, fit_head
 from polarkit.models.kind import EstimatorKind, Examples
 from polarkit.models.loading import Encoded, Loader, Scorer, require_finite
+from polarkit.models.neural.scoring import strongest, text_outputs
 from polarkit.models.neural.tokens import TokenStore
 from polarkit.models.runs import Run
 from polarkit.registry import MODEL_KINDS
@@ -24,6 +25,8 @@ from polarkit.tasks import Task
 
 if TYPE_CHECKING:
     from polarkit.models.neural.backbone import Backbone
+    from polarkit.models.portable.exporter import Exporter
+    from polarkit.models.portable.graph import Value
 
 
 @MODEL_KINDS.register
@@ -34,6 +37,7 @@ class Probe(EstimatorKind):
     description = "Logistic regression over character n-grams and a frozen transformer"
     default_backbone = "sentence-transformers/LaBSE"
     is_pretrained = True
+    can_export = True
     balances_soft_labels = False
     fits_quickly = True
 
@@ -80,29 +84,43 @@ class Probe(EstimatorKind):
         return ProbeHead.load(folder, task)
 
     def load(self, run: Run, folder: Path, loader: Loader) -> Scorer:
-        from polarkit.models.neural.devices import own_device
-        from polarkit.models.neural.pooling import Pooler, load_body
-
         heads = [self.load_estimator(fold, run.task) for fold in run.model_folders(folder)]
-        # The heads were fitted on states that integers would blur.
-        precision = None if loader.precision == "int8" else loader.precision
-        precision = precision or ("fp32" if run.flags.get("precision") == "fp32" else None)
-        poolers = []
-        for own in takewhile(Path.is_dir, (backbone_folder(folder, number) for number in count())):
-            key = loader.add_encoder(run, own)
-            pad_id = loader.encoders[key].pad_id
-            poolers.append((key, Pooler(load_body(own), pad_id, own_device(), precision, loader.budget)))
+        precision = loader.precision or ("fp32" if run.flags.get("precision") == "fp32" else None)
+        networks = [loader.add_network(run, own, precision, pooled=True) for own in stored_backbones(folder)]
 
         def score(posts: Posts, encoded: Encoded) -> np.ndarray:
-            inputs = _inputs([pooler.features(encoded[key]) for key, pooler in poolers], posts, run.preparation)
-            return require_finite(np.mean([head.predict_proba(inputs, posts.langs) for head in heads], axis=0), folder)
+            # Tokenizers differ in how many windows a text fills. The n-grams are always those of the whole text.
+            windows = np.max([encoded[key].windows for _, key in networks], axis=0)
+            states = [text_outputs(own, encoded[key])[_nearest(encoded[key].windows, windows)] for own, key in networks]
+            inputs = _inputs(states, posts, run.preparation)._replace(windows=windows)
+            prob = np.mean([head.predict_proba(inputs, posts.langs) for head in heads], axis=0)
+            return strongest(run.task, require_finite(prob, folder), windows)
 
         return score
+
+    def export(self, run: Run, folder: Path, exporter: "Exporter") -> list["Value"]:
+        from polarkit.models.portable.probe_graph import head_logits
+
+        heads = [self.load_estimator(fold, run.task) for fold in run.model_folders(folder)]
+        states = [exporter.add_network(own, True, number) for number, own in enumerate(stored_backbones(folder))]
+        logits = head_logits(exporter.graph, heads, exporter.graph.Concat(*states, axis=1))
+        return list(map(exporter.as_classes, logits))
 
 
 def backbone_folder(run_folder: Path, number: int) -> Path:
     """One copy of each backbone serves all folds."""
     return run_folder / (f"backbone-{number + 1}" if number else "backbone")
+
+
+def stored_backbones(run_folder: Path) -> list[Path]:
+    return list(takewhile(Path.is_dir, (backbone_folder(run_folder, number) for number in count())))
+
+
+def _nearest(own: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Texts have `own` windows each. For each of `wanted` windows instead, the row of the one at the same place."""
+    texts = np.repeat(np.arange(len(own)), wanted)
+    places = (np.arange(len(texts)) - (np.cumsum(wanted) - wanted)[texts]) / np.maximum(wanted - 1, 1)[texts]
+    return (np.cumsum(own) - own)[texts] + np.rint(places * (own - 1)[texts]).astype(np.int64)
 
 
 def _inputs(states: list[np.ndarray], posts: Posts, preparation: str) -> ProbeInputs:

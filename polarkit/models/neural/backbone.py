@@ -56,7 +56,7 @@ class Backbone:
         self.encoder = Encoder(tokenizer, options.text_preparation)
         self.config.id2label = dict(enumerate(task.classes))
         self.config.label2id = {name: index for index, name in enumerate(task.classes)}
-        self.config.problem_type = f"{'multi' if task.label_type == 'independent' else 'single'}_label_classification"
+        self.config.problem_type = task.problem_type
         self.config.use_cache = False
 
     def fingerprint(self) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,12 @@ import numpy as np
 import torch
 import transformers
 
-from polarkit.deadline import require_time
 from polarkit.models.fast import cpu
 from polarkit.models.neural import lstm
 from polarkit.models.neural.batches import Batcher, is_packable
-from polarkit.models.neural.devices import DTYPES, has_bf16, to_device
+from polarkit.models.neural.devices import DTYPES, SCORING_REMEDY, has_bf16, memory_advice, to_device
 from polarkit.models.neural.network import Network, choose_batcher
+from polarkit.models.neural.streams import in_streams
 
 lstm.register()
 
@@ -91,12 +92,29 @@ class TorchBackend:
         return cls(network(model), batcher, autocast)
 
     def logits(self, batches: Iterable[dict[str, Any]]) -> np.ndarray:
-        device = self.network.model.device
         self.network.eval()
-        with torch.no_grad(), torch.autocast(device.type, self.autocast, enabled=self.autocast is not None):
-            # One copy back at the end, so that the device never waits for the host.
-            logits = []
-            for batch in batches:
-                require_time()
-                logits.append(self.network(to_device(batch, device))["logits"])
+        cores, batches = torch.get_num_threads(), iter(batches)
+        first = list(islice(batches, 2 * cores))
+        # Some other architectures change their own state as they run. A few batches are done sooner by all cores.
+        if self.batcher.packed and self.network.model.device.type == "cpu" and len(first) == 2 * cores > 2:
+            try:
+                logits = in_streams(self._run, chain(first, batches), cores, _use_one_thread)
+            finally:
+                # The streams' setting is also the default of any thread that starts later.
+                torch.set_num_threads(cores)
+        else:
+            logits = list(map(self._run, chain(first, batches)))
+        # One copy back at the end, so that the device never waits for the host.
         return torch.cat(logits).float().cpu().numpy()
+
+    def _run(self, batch: dict[str, Any]) -> torch.Tensor:
+        device = self.network.model.device
+        autocast = torch.autocast(device.type, self.autocast, enabled=self.autocast is not None)
+        with torch.no_grad(), autocast, memory_advice(SCORING_REMEDY):
+            return self.network(to_device(batch, device))["logits"]
+
+
+def _use_one_thread() -> None:
+    # A thread's first question makes torch set its count, which would otherwise undo the next line later.
+    torch.get_num_threads()
+    torch.set_num_threads(1)

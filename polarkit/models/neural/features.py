@@ -11,8 +11,10 @@ from polarkit.data.posts import Posts
 from polarkit.deadline import require_time
 from polarkit.errors import UserError
 from polarkit.models.neural.backbone import Backbone
-from polarkit.models.neural.devices import own_device
-from polarkit.models.neural.pooling import Pooler
+from polarkit.models.neural.backend import TorchBackend
+from polarkit.models.neural.devices import fastest_on_cpu, own_device
+from polarkit.models.neural.pooling import MeanStates
+from polarkit.models.neural.scoring import text_outputs
 from polarkit.models.neural.tokens import TokenStore
 from polarkit.settings.config import RuntimeOptions
 from polarkit.storage.files import atomic_file
@@ -32,22 +34,25 @@ class Features:
 
     def of_others(self, posts: Posts) -> np.ndarray:
         """For a few texts that are not in `tokens`."""
-        return self._pooler.features(self.backbone.encoder.encode(posts))
+        return text_outputs(self._backend, self.backbone.encoder.encode(posts))
 
     @cached_property
-    def _pooler(self) -> Pooler:
-        body, pad_id, runtime = self.backbone.body(), self.backbone.encoder.pad_id, self.runtime
-        return Pooler(body, pad_id, own_device(), runtime.precision, runtime.max_tokens_per_batch)
+    def _backend(self) -> TorchBackend:
+        backbone, device, precision = self.backbone, own_device(), self.runtime.precision
+        if device.type == "cpu" and precision not in ("fp32", "bf16"):
+            precision = fastest_on_cpu(device, backbone.width)
+        budget = self.runtime.max_tokens_per_batch
+        return TorchBackend.finished(backbone.body(), backbone.encoder.pad_id, device, precision, budget, MeanStates)
 
     @cached_property
     def _all(self) -> np.ndarray:
         backbone, tokens, parts = self.backbone, self.tokens.tokens, []
         with tqdm(desc="computing features", total=len(tokens), unit=" rows") as bar:
             for start in range(0, len(tokens), ROWS_A_FILE):
-                path = Path(f"{self.stem}-{start}.npy")
+                path = Path(f"{self.stem}-distinct-{start}.npy")
                 if not path.exists():
                     began, end = monotonic(), min(start + ROWS_A_FILE, len(tokens))
-                    features = self._pooler.features(tokens.take(np.arange(start, end)))
+                    features = text_outputs(self._backend, tokens.take(np.arange(start, end)))
                     if not np.isfinite(features).all():
                         raise UserError(f"--backbone {backbone.ref} gives states that are not finite. Pass --fp32.")
                     with atomic_file(path) as draft:

@@ -64,6 +64,10 @@ class Network(torch.nn.Module):
             {"logits": logits, "mlm_logits": self.mlm_head(states)} if "mlm_positions" in batch else {"logits": logits}
         )
 
+    def stock_outputs(self, batch: dict[str, Any]) -> torch.Tensor:
+        """For a padded batch, with no step that depends on its values, so that it can be traced."""
+        return self.model(**batch).logits
+
     def _padded(self, batch: dict[str, Any], mlm_positions: torch.Tensor | None) -> tuple[torch.Tensor, Any]:
         config, ids = self.model.config, batch["input_ids"]
         if config.is_encoder_decoder and (ids == config.eos_token_id).sum(1).unique().numel() > 1:
@@ -71,7 +75,7 @@ class Network(torch.nn.Module):
             rows = [{name: value[row, None] for name, value in batch.items()} for row in range(len(ids))]
             return torch.cat([self.model(**row).logits for row in rows]), None
         if mlm_positions is None:
-            return self.model(**batch).logits, None
+            return self.stock_outputs(batch), None
         outputs = self.model(**batch, output_hidden_states=True)
         return outputs.logits, outputs.hidden_states[-1][batch["attention_mask"].bool()][mlm_positions]
 

@@ -1,13 +1,18 @@
 """From tokens to probabilities. Validation, prediction and distillation all come through here."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 import numpy as np
 
-from polarkit.models.neural.batches import Batcher
+from polarkit.deadline import require_time
+from polarkit.models.neural.batches import Batcher, layer_weights
 from polarkit.models.neural.tokens import Tokens
 from polarkit.tasks import Task
+
+_REPORT: ContextVar[Callable[[int], None] | None] = ContextVar("report", default=None)
 
 
 class Backend(Protocol):
@@ -24,11 +29,32 @@ def label_logits(task: Task, logits: Any) -> Any:
     return logits[:, 1:] - logits[:, :1] if task.label_type == "binary" else logits
 
 
+@contextlib.contextmanager
+def counting_work(report: Callable[[int], None]) -> Iterator[None]:
+    """Meanwhile, `report` is given the `work_of` each batch as it is begun."""
+    token = _REPORT.set(report)
+    try:
+        yield
+    finally:
+        _REPORT.reset(token)
+
+
+def work_of(backend: Backend, tokens: Tokens) -> int:
+    return len(tokens.ids) * layer_weights(backend.batcher.config)
+
+
 def text_outputs(backend: Backend, tokens: Tokens) -> np.ndarray:
     """A row for each of one or more texts, in their order."""
     parts = backend.batcher.split(np.arange(len(tokens)), tokens.lengths)
-    outputs = backend.logits(backend.batcher.batch(tokens.take(rows)) for rows in parts)
-    return outputs[np.argsort(np.concatenate(parts))]
+
+    def batches() -> Iterator[dict[str, Any]]:
+        for own in map(tokens.take, parts):
+            require_time()
+            if report := _REPORT.get():
+                report(work_of(backend, own))
+            yield backend.batcher.batch(own)
+
+    return backend.logits(batches())[np.argsort(np.concatenate(parts))]
 
 
 def score_tokens(backend: Backend, task: Task, tokens: Tokens) -> np.ndarray:
@@ -39,3 +65,16 @@ def score_tokens(backend: Backend, task: Task, tokens: Tokens) -> np.ndarray:
         if task.label_type == "exclusive":
             return np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
         return np.exp(-np.logaddexp(0, -logits))
+
+
+def strongest(task: Task, prob: np.ndarray, windows: np.ndarray) -> np.ndarray:
+    """From a row for each window to one for each text, which has that many `windows`.
+
+    Each label takes its highest score. Exclusive classes must add up to 1, so they take the surest window whole.
+    """
+    if len(prob) == len(windows):
+        return prob
+    firsts = np.cumsum(windows) - windows
+    if task.label_type != "exclusive":
+        return np.maximum.reduceat(prob, firsts)
+    return prob[np.lexsort((-prob.max(axis=1), np.repeat(firsts, windows)))[firsts]]

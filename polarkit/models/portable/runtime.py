@@ -1,0 +1,87 @@
+"""Running ONNX graphs. A model is converted to int8 once, into the Hugging Face cache."""
+
+import contextlib
+import functools
+import os
+import tempfile
+from collections.abc import Iterable
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from huggingface_hub import cached_assets_path
+
+from polarkit.distributed import log_main
+from polarkit.errors import UserError
+from polarkit.models.neural.batches import Batcher
+from polarkit.models.neural.streams import core_count, in_streams
+from polarkit.models.neural.tokens import Encoder
+from polarkit.storage.files import content_hash, read_json
+
+# Part of the cache's key: raise it when the conversion changes.
+CONVERSION = 2
+# Enough tokens to repay reading the weights, and few enough to stay in a core's cache.
+BUDGET = 512
+PACKAGES = ("onnx", "onnxruntime", "onnxscript")
+MODEL_FILE = "model.onnx"
+
+
+def require_packages(needed_by: str) -> None:
+    if not all(map(find_spec, PACKAGES)):
+        raise UserError(f"{needed_by} needs three more packages: pip install {' '.join(PACKAGES)}")
+
+
+def open_session(path: Path, threads: int) -> Any:
+    # ONNX Runtime reports to Microsoft unless this is set before it starts. The call covers a program that started it.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Its plans are for one shape of batch each, and would be kept for hundreds.
+    options.enable_mem_pattern = False
+    options.log_severity_level = 3
+    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+def int8_copy(folder: Path, encoder: Encoder, pooled: bool) -> Path:
+    """The file of a stored classifier's int8 graph or, if `pooled`, that of a probe's backbone."""
+    key = content_hash(folder, [folder / "config.json", *folder.glob("*.safetensors")])
+    converted = cached_assets_path("polarkit", "int8", str(CONVERSION)) / key
+    if not converted.exists():
+        from polarkit.models.portable.conversion import fp32_graph
+        from polarkit.models.portable.quantization import quantize
+
+        log_main(f"Converting {folder} to int8. This happens once, and the result is kept in {converted.parent}.")
+        with tempfile.TemporaryDirectory(dir=converted.parent) as scratch:
+            graph, sample = fp32_graph(folder, encoder, pooled, Path(scratch))
+            quantize(graph, sample, Path(scratch))
+            draft = Path(scratch, "int8")
+            # Weights in a file of their own are mapped, and not read, when a session opens.
+            graph.save(draft / MODEL_FILE, weights_apart=True)
+            # Another process may have got there first.
+            with contextlib.suppress(OSError):
+                draft.rename(converted)
+    return converted / MODEL_FILE
+
+
+class Int8Backend:
+    """Runs a stored model's int8 copy, with a stream of batches on each core."""
+
+    def __init__(self, folder: Path, encoder: Encoder, pooled: bool, budget: int | None) -> None:
+        require_packages("--int8")
+        config = SimpleNamespace(**read_json(folder / "config.json"))
+        # Only texts of one length share a batch. Padding would move some roundings, and tie a score to other texts.
+        self.batcher = Batcher(config, encoder.pad_id, budget or BUDGET, likeness=1)
+        path = int8_copy(folder, encoder, pooled)
+        try:
+            self.session = open_session(path, threads=1)
+        except Exception as error:  # ONNX Runtime's errors have no common base.
+            raise UserError(f"The int8 copy of {folder} can't be opened. Delete {path.parent}. {error}") from None
+
+    def logits(self, batches: Iterable[dict[str, Any]]) -> np.ndarray:
+        run = functools.partial(self.session.run, None)
+        return np.concatenate([outputs for (outputs,) in in_streams(run, batches, core_count())])

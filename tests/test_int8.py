@@ -1,0 +1,135 @@
+"""The ONNX graphs of stock models, in fp32 and in int8, and --int8."""
+
+import shutil
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from running import flags, predicted, probabilities, python, scores, stored, trained
+from tiny import FILLER, polar_folder, tiny_backbone
+
+import polarkit
+from polarkit.errors import UserError
+from polarkit.models.neural.backend import load_model, load_tokenizer
+from polarkit.models.neural.batches import Batcher
+from polarkit.models.neural.pooling import load_body, pooled_depths
+from polarkit.models.neural.tokens import Encoder, Tokens
+
+pytest.importorskip("onnxscript")
+from polarkit.models.portable import quantization
+from polarkit.models.portable.conversion import fp32_graph
+from polarkit.models.portable.graph import Graph
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("job")
+    return {"task": "polardetect", "data": polar_folder(folder / "data"), "model": tiny_backbone(folder / "model")}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, job):
+    return trained(tmp_path_factory.mktemp("runs") / "run", **job)
+
+
+def stored_model(folder, family, pooled):
+    """Every weight is random, since a bias of 0 or a norm of 1 would hide a slip."""
+    tiny_backbone(folder, family, num_hidden_layers=4 if family in ("bert", "xlm-roberta") else 1, pad_token_id=1)
+    model = load_body(folder) if pooled else load_model(folder, num_labels=3)
+    torch.manual_seed(0)
+    for weights in model.parameters():
+        weights.data += 0.15 * torch.randn_like(weights)
+    model.save_pretrained(folder)
+    return model, Encoder(load_tokenizer(folder, model_max_length=48, pad_token="<pad>"), "raw")
+
+
+@pytest.mark.parametrize(
+    ("family", "pooled"),
+    [(family, pooled) for family in ("bert", "xlm-roberta") for pooled in (False, True)]
+    + [("deberta-v2", False), ("llama", False), ("distilbert", True)],
+)
+def test_a_graph_computes_what_the_stock_model_does(tmp_path, monkeypatch, family, pooled):
+    monkeypatch.setattr(quantization, "LEAST_ENTRIES", 5000)
+    model, encoder = stored_model(tmp_path, family, pooled)
+    random = np.random.default_rng(0)
+    rows = [[0, *random.integers(3, 200, size), 2] for size in (46, 17, 17, 3, 0)]
+    with torch.no_grad():
+        outputs = [model(torch.tensor([row]), output_hidden_states=True) for row in rows]
+    if pooled:
+        depths = pooled_depths(model.config.num_hidden_layers)
+        wanted = np.array([np.hstack([own.hidden_states[depth][0].mean(0) for depth in depths]) for own in outputs])
+    else:
+        wanted = np.vstack([own.logits for own in outputs])
+
+    graph, sample = fp32_graph(tmp_path, encoder, pooled, tmp_path / "scratch")
+    batch = Batcher(model.config, 1, 1000).batch(Tokens.of(rows))
+    np.testing.assert_allclose(graph.evaluate(graph.nodes.outputs, batch, tmp_path / "a")[0], wanted, atol=1e-4)
+    quantization.quantize(graph, sample, tmp_path / "scratch")
+    (rounded,) = graph.evaluate(graph.nodes.outputs, batch, tmp_path / "b")
+    assert 0 < np.abs(rounded - wanted).max() < 0.06 * np.abs(wanted).max()
+    assert sum(node.op_type == "MatMulIntegerToFloat" for node in graph.nodes) >= 5
+    saved = (tmp_path / "b" / "model.onnx").read_bytes()
+    assert b"site-packages" not in saved and str(tmp_path).encode() not in saved
+
+
+def test_a_model_that_needs_other_inputs_is_refused(tmp_path):
+    _, encoder = stored_model(tmp_path, "xlnet", False)
+    with pytest.raises(UserError, match="xlnet model can't be converted"):
+        fp32_graph(tmp_path, encoder, False, tmp_path / "scratch")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_two_neighbouring_products_overflow_sixteen_bits(seed):
+    random = np.random.default_rng(seed)
+    matrix = (random.standard_t(3, (65, 40)) + random.integers(-3, 4, 40)).astype(np.float32)
+    matrix[:, 0] = 0
+    integers, scales = quantization.round_columns(matrix)
+    assert (np.abs(integers * scales - matrix) <= 0.501 * scales).all()
+    pairs = integers[:64].astype(int).reshape(32, 2, -1)
+    assert 255 * max(pairs.clip(min=0).sum(axis=1).max(), -pairs.clip(max=0).sum(axis=1).min()) < 2**15
+
+
+def test_each_token_keeps_its_precision_beside_an_extreme_one(tmp_path):
+    random, graph = np.random.default_rng(0), Graph()
+    matrix = np.abs(random.normal(size=(64, 32))).astype(np.float32)
+    graph.output(graph.MatMul(graph.Relu(graph.input("states", "FLOAT", "texts", "width")), matrix), "outputs", 32)
+    states = np.abs(random.normal(size=(6, 64))).astype(np.float32)
+    quantization.quantize(graph, {"states": states}, tmp_path)
+    states *= np.float32([1e-3, 1, 1e4, 1, 0, 1])[:, None]
+    for rows in (states, states[:1]):
+        (outputs,) = graph.evaluate(graph.nodes.outputs, {"states": rows}, tmp_path)
+        np.testing.assert_allclose(outputs, rows @ matrix, rtol=0.01)
+
+
+def test_int8_is_close_and_is_converted_once_for_each_set_of_weights(job, run, tmp_path, monkeypatch):
+    copy, source = shutil.copytree(run, tmp_path / "copy"), job["data"] / "test"
+    table = predicted(run, source, int8=True)
+    assert 0 < np.abs(probabilities(table) - probabilities(stored(run))).max() < 0.03
+
+    monkeypatch.setattr("polarkit.models.portable.conversion.fp32_graph", lambda *_: sys.exit("converting again"))
+    pd.testing.assert_frame_equal(predicted(copy, source, int8=True), table)
+    trained(copy, **job, max_steps=2, overwrite_output_dir=True)
+    with pytest.raises(SystemExit, match="converting again"):
+        predicted(copy, source, int8=True)
+
+
+def test_a_score_does_not_depend_on_the_other_texts(run):
+    random, model = np.random.default_rng(0), polarkit.load(run, precision="int8")
+    texts = [" ".join(random.choice([*FILLER, "cuea"], size)) for size in random.integers(0, 12, 80)]
+    together = scores(pd.DataFrame(model.predict(texts, scores=True)))
+    alone = scores(pd.DataFrame([model.predict(text, scores=True)[0] for text in texts]))
+    np.testing.assert_allclose(together, alone, atol=1e-6)
+
+
+def test_a_converted_model_needs_no_torch_and_leaves_no_telemetry(run, tmp_path, monkeypatch):
+    polarkit.load(run, precision="int8")
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    program = "import sys, predict; predict.main(); print({'torch', 'transformers', 'onnx'} & set(sys.modules))"
+    home = {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
+    program += "; import os; print(os.environ['ORT_DISABLE_TELEMETRY'])"
+    done = python("-c", program, *flags(model=run, text="bal cuea", int8=True), **home)
+    assert done.stdout.splitlines()[-2:] == ["set()", "1"]
+    # With telemetry, ONNX Runtime keeps a device id and a queue of events here.
+    assert not list(tmp_path.iterdir())
