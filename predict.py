@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from polarkit import distributed
-from polarkit.commands import command
+from polarkit.commands import as_if_absent, command
 from polarkit.errors import UserError
 from polarkit.settings.config import ReadOptions
 from polarkit.settings.flags import add_flags, argument_type, config_from, new_parser
@@ -250,7 +250,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         # Standard output may be carrying the table.
         chunks = watched(chunks, predictor, sys.stdout if args.output else sys.stderr)
         if write:
-            write_table(options, args, predictor, chunks, write)
+            # pyarrow would spend a quarter of the time for one text on importing pandas. A file's cells may need it.
+            with as_if_absent("pandas") if args.text else contextlib.nullcontext():
+                write_table(options, args, predictor, chunks, write)
         saved = submit(args, predictor, chunks) if args.submission else [args.output]
     if args.output:
         print("Saved", ", ".join(map(str, saved)))

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, ParamSpec
 
 from polarkit.errors import UserError, os_errors_as_user_errors
@@ -42,6 +43,22 @@ def command(main: Callable[P, None]) -> Callable[P, None]:
 
 def in_command() -> bool:
     return _IN_COMMAND.get()
+
+
+@contextlib.contextmanager
+def as_if_absent(package: str) -> Iterator[None]:
+    """Meanwhile, a library that would import this package only to see whether it is there does not wait for it."""
+
+    def find_spec(name: str, *_: object) -> None:
+        if name == package:
+            raise ModuleNotFoundError(name=name)
+
+    finder: Any = SimpleNamespace(find_spec=find_spec)
+    sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)
 
 
 @dataclass

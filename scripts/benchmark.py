@@ -115,6 +115,13 @@ def write_rows(path: Path, texts: Sequence[str], labelled: bool = False) -> Path
     return path
 
 
+def distinct_texts(texts: Sequence[str], rows: int) -> list[str]:
+    """predict.py scores a plain copy at no cost, so each further round of the texts ends in its number."""
+    unique = list(dict.fromkeys(texts))
+    places = (divmod(row, len(unique)) for row in range(rows))
+    return [f"{unique[place]} {turn}" if turn else unique[place] for turn, place in places]
+
+
 def script(name: str, *flags: Any) -> None:
     runpy.run_path(str(ROOT / name))["main"]([str(flag) for flag in flags])
 
@@ -375,7 +382,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 write_rows(data / "input" / "many.csv", texts[:rows], labelled=True)
             elif not case.batch:
                 write_rows(data / "input" / "one.csv", texts[:1])
-                write_rows(data / "input" / "many.csv", [texts[row % len(texts)] for row in range(rows)])
+                write_rows(data / "input" / "many.csv", distinct_texts(texts, rows))
                 # Any run will do, and a few steps on eight rows make one.
                 apart(measured, partial(with_flags, our_training, ("--max_train_samples", "8")), replace(work, steps=3))
                 if not gpu:

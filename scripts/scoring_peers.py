@@ -2,8 +2,8 @@
 
     python scoring_peers.py CONTENDER FOLDER INPUT OUTPUT
 
-FOLDER holds a stock model as model.onnx, its tokenizer.json, and tuning.csv with other posts than INPUT's. A contender
-converts the model, finds its best batch size on those posts, and then prints how long INPUT to OUTPUT takes.
+FOLDER holds a stock model as model.onnx, its config.json and tokenizer.json, and other posts in tuning.csv. A
+contender converts the model, finds its best batch size on those posts, and prints how long INPUT to OUTPUT takes.
 """
 
 import csv
@@ -79,12 +79,12 @@ def onnx_runtime(folder: Path, examples: list[Batch], int8: bool = False) -> tup
     import onnxruntime
     from onnxruntime.quantization import quantize_dynamic
     from onnxruntime.transformers import optimizer
-    from onnxruntime.transformers.fusion_options import FusionOptions
 
-    # Its fused SkipLayerNormalization is several times slower than the two steps that it replaces.
-    fusions = FusionOptions("bert")
-    optimized = optimizer.optimize_model(str(folder / "model.onnx"), "bert", optimization_options=fusions, opt_level=0)
+    config = json.loads((folder / "config.json").read_bytes())
+    shape = (config["num_attention_heads"], config["hidden_size"])
+    optimized = optimizer.optimize_model(str(folder / "model.onnx"), "bert", *shape, opt_level=0)
     fused = optimized.get_fused_operator_statistics()["Attention"]
+    # Its fused SkipLayerNormalization is several times slower than the two steps that it replaces.
     for node in optimized.get_nodes_by_op_type("SkipLayerNormalization"):
         states, skip, scale, shift, *bias = node.input
         total = node.output[0] + "_sum"

@@ -10,6 +10,7 @@ from transformers import pipeline
 
 import polarkit
 from polarkit.tasks import TASKS
+from polarkit.training.checkpoint import History
 from polarkit.training.trainer import NetworkTrainer
 
 
@@ -125,6 +126,21 @@ def test_the_best_epoch_is_saved_and_patience_ends_the_run(job, tmp_path, monkey
     assert len(kept) == 4
     assert read(run, "history")["model"]["best_epoch"] == 2
     np.testing.assert_allclose(scores(stored(run, "validation")), kept[1], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("epochs", "best"),
+    [
+        ([], 0),
+        ([(0.5, 0.4), (0.4, 0.3), (0.4, 0.35)], 2),
+        ([(0.4, 0.3), (0.5, 0.4), (0.45, 0.35)], 2),
+        ([(0, 0.4), (0, 0.3), (0, 0.3)], 2),
+        ([(0.5, 0.3), (0.4, 0.4), (0.45, 0.35)], 1),
+    ],
+)
+def test_the_best_epoch_is_the_last_to_improve_the_score_or_the_loss(epochs, best):
+    history = History(epochs=[{"score": score, "log_loss": loss} for score, loss in epochs])
+    assert (history.best_epoch, history.stale_epochs) == (best, len(epochs) - best)
 
 
 def test_a_classifier_gets_a_new_head_and_new_label_names(job, tmp_path):

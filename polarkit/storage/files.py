@@ -1,7 +1,6 @@
 """Single files: written whole or not at all, read as JSON, and hashed."""
 
 import contextlib
-import functools
 import hashlib
 import json
 import os
@@ -52,13 +51,24 @@ def content_hash(root: Path, files: Iterable[Path]) -> str:
 
 
 def _file_digest(path: Path) -> bytes:
-    """Gigabytes of weights are checked against an ensemble's pin and then against their record, but read once."""
+    """Gigabytes of weights are checked at every start, but read only once for as long as the file is untouched."""
     status = path.stat()
-    read = _digest if status.st_size > WORTH_REMEMBERING else _digest.__wrapped__
-    return read(path.resolve(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    if status.st_size <= WORTH_REMEMBERING:
+        return _digest(path)
+    from huggingface_hub import constants
+
+    # Any write moves the time of change, which no program can set back.
+    state = (path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    note = Path(constants.HF_ASSETS_CACHE, "polarkit", "digests", hashlib.sha256(repr(state).encode()).hexdigest())
+    with contextlib.suppress(OSError):
+        return note.read_bytes()
+    digest = _digest(path)
+    # The cache may be read-only.
+    with contextlib.suppress(OSError), atomic_file(note) as draft:
+        draft.write_bytes(digest)
+    return digest
 
 
-@functools.lru_cache(maxsize=256)
-def _digest(path: Path, state: tuple[int, ...]) -> bytes:
+def _digest(path: Path) -> bytes:
     with path.open("rb") as content:
         return hashlib.file_digest(content, "sha256").digest()

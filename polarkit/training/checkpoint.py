@@ -25,19 +25,20 @@ class History:
 
     @property
     def best_epoch(self) -> int:
-        """Counted from 1, or 0 without validation. The loss breaks ties, which are common while every F1 is 0."""
-        ranks = [(epoch["score"], -epoch["log_loss"]) for epoch in self.epochs]
-        return ranks.index(max(ranks)) + 1 if ranks else 0
+        """Counted from 1, or 0 without validation: the last that improved on the best score or on the best loss.
 
-    @property
-    def epochs_since_best(self) -> int:
-        return len(self.epochs) - self.best_epoch
+        On few rows, the score alone often dips while a model learns, and would then keep one that is half trained.
+        """
+        best, score, loss = 0, -math.inf, math.inf
+        for number, epoch in enumerate(self.epochs, 1):
+            if epoch["score"] > score or epoch["log_loss"] < loss:
+                best = number
+            score, loss = max(score, epoch["score"]), min(loss, epoch["log_loss"])
+        return best
 
     @property
     def stale_epochs(self) -> int:
-        """Since the score or the loss last improved. On few rows, the score alone often dips while a model learns."""
-        losses = [epoch["log_loss"] for epoch in self.epochs]
-        return min(self.epochs_since_best, len(losses) - 1 - losses.index(min(losses))) if losses else 0
+        return len(self.epochs) - self.best_epoch
 
 
 class Checkpoint:
@@ -58,14 +59,14 @@ class Checkpoint:
             self._load()
 
     def keep_if_best(self) -> None:
-        if not self.history.epochs_since_best:
+        if not self.history.stale_epochs:
             for name, weight in self.weights.items():
                 if name not in self.best:
                     self.best[name] = torch.empty_like(weight, device="cpu")
                 self.best[name].copy_(weight)
 
     def go_back_to_best(self) -> None:
-        if self.history.epochs_since_best:
+        if self.history.stale_epochs:
             for name, weight in self.weights.items():
                 weight.copy_(self.best[name])
 
