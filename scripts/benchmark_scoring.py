@@ -40,7 +40,7 @@ texts = [row["text"] for row in csv.DictReader(open(sys.argv[3], newline="", enc
 one = statistics.median(timeit.timeit(lambda: model.predict(text), number=1) for text in texts[:50])
 print(json.dumps([one, timeit.timeit(lambda: model.predict(texts), number=1)]))
 """
-# The stock model, in the form that ONNX Runtime's optimizer knows: an additive mask, and the older exporter.
+# The stock model, from torch's older exporter, whose graphs ONNX Runtime's optimizer knows.
 FOR_PEERS = """
 import sys, torch, transformers
 class Classifier(torch.nn.Module):
@@ -49,7 +49,7 @@ class Classifier(torch.nn.Module):
         auto = transformers.AutoModelForSequenceClassification
         self.model = auto.from_pretrained(sys.argv[1], attn_implementation="eager")
     def forward(self, ids, mask):
-        return self.model(ids, (1.0 - mask.unsqueeze(1).unsqueeze(2).float()) * -10000.0).logits
+        return self.model(ids, mask).logits
 ids, names = torch.arange(5, 21).view(2, 8), ["input_ids", "attention_mask"]
 axes = {name: {0: "texts", 1: "tokens"} for name in names}
 options = {"input_names": names, "dynamic_axes": axes, "dynamo": False, "opset_version": 17}
