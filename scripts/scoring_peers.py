@@ -73,16 +73,19 @@ def openvino(folder: Path, examples: list[Batch], int8: bool = False) -> tuple[R
     return run, f"floats in {precision}"
 
 
-def onnx_runtime(folder: Path, examples: list[Batch], int8: bool = False) -> tuple[Runner, str]:
+def onnx_runtime(folder: Path, examples: list[Batch], int8: bool = False, fuse: bool = True) -> tuple[Runner, str]:
     """Its own optimizer for transformers, and then its dynamic quantization."""
     import onnx
     import onnxruntime
     from onnxruntime.quantization import quantize_dynamic
     from onnxruntime.transformers import optimizer
+    from onnxruntime.transformers.fusion_options import FusionOptions
 
     config = json.loads((folder / "config.json").read_bytes())
+    fusions = FusionOptions("bert")
+    fusions.enable_attention = fuse
     shape = (config["num_attention_heads"], config["hidden_size"])
-    optimized = optimizer.optimize_model(str(folder / "model.onnx"), "bert", *shape, opt_level=0)
+    optimized = optimizer.optimize_model(str(folder / "model.onnx"), "bert", *shape, fusions, opt_level=0)
     fused = optimized.get_fused_operator_statistics()["Attention"]
     # Its fused SkipLayerNormalization is several times slower than the two steps that it replaces.
     for node in optimized.get_nodes_by_op_type("SkipLayerNormalization"):
@@ -116,6 +119,7 @@ CONTENDERS: dict[str, Callable[..., tuple[Runner, str]]] = {
     "OpenVINO, static int8": partial(openvino, int8=True),
     "ONNX Runtime": onnx_runtime,
     "ONNX Runtime, dynamic int8": partial(onnx_runtime, int8=True),
+    "ONNX Runtime, dynamic int8, plain attention": partial(onnx_runtime, int8=True, fuse=False),
 }
 
 

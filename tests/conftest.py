@@ -31,3 +31,14 @@ def frozen_imports():
     """Each training ends with a collection, which would otherwise walk all of torch's and transformers' objects."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def onednn(monkeypatch):
+    """Its path is taken only where it is faster, but can be tested on any x86."""
+    from polarkit.models.fast import cpu
+
+    monkeypatch.setattr(cpu, "ONEDNN_PROCESSORS", ("AVX2", "AVX512"))
+    cpu.onednn_works.cache_clear()
+    yield
+    cpu.onednn_works.cache_clear()

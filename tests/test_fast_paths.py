@@ -40,7 +40,7 @@ def run(job, tmp_path_factory):
 
 
 @pytest.mark.parametrize("product", [gone, lambda inputs, weight, *_: inputs @ weight.T], ids=["gone", "wrong"])
-def test_prediction_does_without_onednn(job, run, monkeypatch, capsys, forget_checks, product):
+def test_prediction_does_without_onednn(job, run, monkeypatch, capsys, forget_checks, onednn, product):
     if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         pytest.skip("oneDNN is used only on x86")
     assert cpu.onednn_works(torch.float32)
@@ -70,7 +70,7 @@ def test_a_processor_that_cannot_be_asked_has_no_bf16(monkeypatch):
     assert cpu.has_bf16() is False
 
 
-def test_a_check_draws_none_of_a_runs_random_numbers():
+def test_a_check_draws_none_of_a_runs_random_numbers(onednn):
     before = torch.get_rng_state()
     cpu.onednn_works(torch.float32)
     assert clipping.works(CPU)

@@ -126,7 +126,9 @@ def test_a_score_does_not_depend_on_the_other_texts(run):
 def test_a_converted_model_needs_no_torch_and_leaves_no_telemetry(run, tmp_path, monkeypatch):
     polarkit.load(run, precision="int8")
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
-    program = "import sys, predict; predict.main(); print({'torch', 'transformers', 'onnx'} & set(sys.modules))"
+    program = (
+        "import sys, predict; predict.main(); print({'torch', 'transformers', 'onnx', 'pandas'} & set(sys.modules))"
+    )
     home = {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
     program += "; import os; print(os.environ['ORT_DISABLE_TELEMETRY'])"
     done = python("-c", program, *flags(model=run, text="bal cuea", int8=True), **home)

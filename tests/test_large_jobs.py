@@ -3,8 +3,10 @@
 import functools
 import gzip
 import logging
+import os
 import shlex
 import threading
+import time
 from collections import deque
 
 import numpy as np
@@ -26,6 +28,7 @@ from polarkit.models.neural.tokens import Encoder
 from polarkit.predictor import Predictor
 from polarkit.reports import progress
 from polarkit.settings.config import MINILM, ReadOptions
+from polarkit.storage import files
 
 
 @pytest.fixture(scope="module")
@@ -231,3 +234,19 @@ def test_a_student_that_can_not_be_made_is_refused(job, tmp_path, options, messa
     with pytest.raises(SystemExit, match=message):
         train.main(flags(**job | options, output_dir=tmp_path / "run"))
     assert not (tmp_path / "run").exists()
+
+
+def test_large_weights_are_hashed_again_only_once_they_are_written_to(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "WORTH_REMEMBERING", 3)
+    path, reads, digest = tmp_path / "weights", [], files._digest
+    monkeypatch.setattr(files, "_digest", lambda own: reads.append(own) or digest(own))
+    path.write_bytes(b"first")
+    first, stamp = files.content_hash(tmp_path, [path]), path.stat()
+    assert files.content_hash(tmp_path, [path]) == first and len(reads) == 1
+    # Longer than a tick of the clock that stamps files.
+    time.sleep(0.05)
+    path.write_bytes(b"other")
+    os.utime(path, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+    changed = files.content_hash(tmp_path, [path])
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(path / "no folder"))
+    assert first != changed == files.content_hash(tmp_path, [path])

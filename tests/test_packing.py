@@ -56,7 +56,7 @@ def test_a_text_scores_the_same_whatever_shares_its_batch(tmp_path, family):
 
 @pytest.mark.parametrize("family", PACKABLE)
 @pytest.mark.parametrize(("activation", "precision"), [("gelu", "fp32"), ("relu", "fp32"), ("gelu", "bf16")])
-def test_a_wide_model_scores_the_same_once_its_matrices_are_arranged(tmp_path, family, activation, precision):
+def test_a_wide_model_scores_the_same_once_its_matrices_are_arranged(tmp_path, onednn, family, activation, precision):
     shape = {"hidden_size": cpu.ONEDNN_WIDTH, "hidden_act": activation, "initializer_range": 0.1}
     model, tokens = load_model(tiny_backbone(tmp_path, family, **shape), num_labels=3).eval(), random_tokens(1)
     wanted = one_by_one(model, tokens).sigmoid().detach()

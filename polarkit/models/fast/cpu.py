@@ -10,10 +10,12 @@ from polarkit.models.fast.self_check import noise, noisy_linear, passes, relativ
 
 # oneDNN builds a kernel for each size of batch, which a narrower product does not repay.
 ONEDNN_WIDTH = 128
+# With only AVX2, MKL is a fifth faster.
+ONEDNN_PROCESSORS = ("AVX512",)
 
 
 class OneDnnLinear(nn.Linear):
-    """torch sends fp32 products to MKL, which runs at half of oneDNN's speed on AMD processors."""
+    """torch sends fp32 products to MKL, which leaves AVX-512 unused on AMD processors, and so runs at half speed."""
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or inputs.dtype != torch.float32:
@@ -56,7 +58,7 @@ def has_bf16() -> bool:
 
 @functools.cache
 def onednn_works(dtype: torch.dtype) -> bool:
-    available = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    available = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ONEDNN_PROCESSORS
     tolerance = 1e-5 if dtype == torch.float32 else 0.02
     return available and passes("oneDNN's matrix product", lambda: _onednn_error(dtype), tolerance)
 
