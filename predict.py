@@ -17,7 +17,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO, TypeGuard
 
 from polarkit import distributed
 from polarkit.commands import as_if_absent, command
@@ -133,7 +133,7 @@ def reading_flags(args: argparse.Namespace, source: Location | None, predictor: 
     return options
 
 
-def is_stored(source: Location | None) -> bool:
+def is_stored(source: Location | None) -> TypeGuard[Path]:
     from polarkit.data.formats import is_stdin
 
     return isinstance(source, Path) and not is_stdin(source) and (source.is_file() or source.is_dir())
@@ -155,21 +155,22 @@ def read(args: argparse.Namespace, options: ReadOptions, predictor: Predictor) -
     )
 
 
-def score(args: argparse.Namespace, options: ReadOptions, predictor: Predictor, can_reread: bool) -> Chunks:
+def score(args: argparse.Namespace, options: ReadOptions, predictor: Predictor, source: Location | None) -> Chunks:
     """Each process scores its share of every chunk, and all get the whole."""
     from polarkit.data.row_count import expected_rows
     from polarkit.predictor import Scored
     from polarkit.reports.progress import Progress, faster_ways
 
-    chunks = read(args, options, predictor)
+    chunks, stored = read(args, options, predictor), source if is_stored(source) else None
+    header = (*predictor.task.rules.label_columns(predictor.task), *args.keep_columns)
     shares = ((posts.take(distributed.shard_indices(len(posts))), (posts, kept)) for posts, kept in chunks)
-    advise = functools.partial(faster_ways, predictor, args.input if can_reread else "TEXTS")
-    with Progress(lambda: expected_rows(args.input, options) if can_reread else None, advise) as progress:
+    advise = functools.partial(faster_ways, predictor, args.input if stored else "TEXTS")
+    with Progress(lambda: expected_rows(stored, options, header) if stored else None, advise) as progress:
 
         def show(own_rows: float) -> None:
             progress.show(own_rows * distributed.process_count())
 
-        for (posts, kept), own in predictor.stream(shares, can_reread, show):
+        for (posts, kept), own in predictor.stream(shares, bool(stored), show):
             yield posts, kept, Scored(*map(distributed.gather_rows, own))
 
 
@@ -241,7 +242,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             distributed.log_main(f"Sharing the input among {distributed.init_distributed().num_processes} processes.")
         predictor = Predictor(args.model, args.precision, args.max_tokens_per_batch, args.windows)
         options = reading_flags(args, source, predictor)
-        chunks = score(args, options, predictor, is_stored(source))
+        chunks = score(args, options, predictor, source)
         if not distributed.is_main():
             # The main process writes.
             for _ in chunks:

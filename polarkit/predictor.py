@@ -194,7 +194,9 @@ class Predictor:
             yield from self.stream(((own, own.langs) for own in chunks), len(posts) > ROWS_PER_CHUNK, progress.show)
 
     def _prepare(self, posts: Posts, memo: Memo) -> Prepared:
-        inputs = zip(posts.langs, posts.texts, posts.column("before"), posts.column("after"), strict=True)
+        parts = (posts.langs, posts.texts, posts.column("before"), posts.column("after"))
+        # Python hashes a string's bytes in memory, which "ok" shares with one Chinese character. Their lengths differ.
+        inputs = zip(*parts, *(map(len, part) for part in parts), strict=True)
         lookup = memo.look_up(np.fromiter(map(hash, inputs), np.int64, len(posts)))
         posts = posts.take(lookup.new_rows)
         trained = self.languages - {UNKNOWN_LANGUAGE}

@@ -112,9 +112,11 @@ def test_an_int8_export_is_what_int8_runs(data, backbones, bare, tmp_path, kind)
 
 
 def test_a_traced_architecture_exports_too(data, bare, tmp_path):
-    model = tiny_backbone(tmp_path / "model", "modernbert")
+    model = tiny_backbone(tmp_path / "model", "llama")
     run = trained(tmp_path / "run", data=data, task="polartype", model=model, max_steps=20)
-    assert gap_to_polarkit(run, export(run, output=tmp_path / "export"), bare, ODD_TEXTS) < 1e-4
+    folder = export(run, output=tmp_path / "export")
+    # This tokenizer gives an empty text no token at all.
+    assert max(gap_to_polarkit(run, folder, bare, texts) for texts in (ODD_TEXTS, [""])) < 1e-4
 
 
 def test_probes_of_every_released_format_export(bare, tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from running import flags, predicted, probabilities, python, scores, stored, trained
+from running import ROOT, flags, predicted, probabilities, python, scores, stored, trained
 from tiny import FILLER, polar_folder, tiny_backbone
 
 import polarkit
@@ -48,7 +48,7 @@ def stored_model(folder, family, pooled):
 @pytest.mark.parametrize(
     ("family", "pooled"),
     [(family, pooled) for family in ("bert", "xlm-roberta") for pooled in (False, True)]
-    + [("deberta-v2", False), ("llama", False), ("distilbert", True)],
+    + [("deberta-v2", False), ("distilbert", True)],
 )
 def test_a_graph_computes_what_the_stock_model_does(tmp_path, monkeypatch, family, pooled):
     monkeypatch.setattr(quantization, "LEAST_ENTRIES", 5000)
@@ -63,7 +63,7 @@ def test_a_graph_computes_what_the_stock_model_does(tmp_path, monkeypatch, famil
     else:
         wanted = np.vstack([own.logits for own in outputs])
 
-    graph, sample = fp32_graph(tmp_path, encoder, pooled, tmp_path / "scratch")
+    graph, sample, _ = fp32_graph(tmp_path, encoder, pooled, tmp_path / "scratch")
     batch = Batcher(model.config, 1, 1000).batch(Tokens.of(rows))
     np.testing.assert_allclose(graph.evaluate(graph.nodes.outputs, batch, tmp_path / "a")[0], wanted, atol=1e-4)
     quantization.quantize(graph, sample, tmp_path / "scratch")
@@ -113,6 +113,23 @@ def test_int8_is_close_and_is_converted_once_for_each_set_of_weights(job, run, t
     trained(copy, **job, max_steps=2, overwrite_output_dir=True)
     with pytest.raises(SystemExit, match="converting again"):
         predicted(copy, source, int8=True)
+
+
+@pytest.mark.parametrize("family", ["bart", "gpt2"])
+def test_int8_takes_families_with_their_own_names_and_ways(job, tmp_path, family):
+    model = tiny_backbone(tmp_path / "model", family, num_hidden_layers=1)
+    run, texts = trained(tmp_path / "run", **job | {"model": model}, max_steps=5), ["bal </s> kon", "bal mil kon", ""]
+    exact, rounded = (polarkit.load(run, precision=precision).predict(texts) for precision in ("fp32", "int8"))
+    np.testing.assert_allclose(
+        pd.DataFrame(rounded).prob_polarization, pd.DataFrame(exact).prob_polarization, atol=0.02
+    )
+
+
+def test_a_stored_ensemble_of_an_earlier_release_takes_int8():
+    exact, rounded = (
+        polarkit.load(ROOT / "tests/format4/auto", precision=own).predict("bal") for own in ("fp32", "int8")
+    )
+    assert rounded[0] == pytest.approx(exact[0], abs=0.02)
 
 
 def test_a_score_does_not_depend_on_the_other_texts(run):

@@ -8,6 +8,7 @@ import shlex
 import threading
 import time
 from collections import deque
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -21,14 +22,16 @@ from tiny import polar_folder, tiny_backbone
 import polarkit
 import train
 from polarkit.data import row_count, sources
+from polarkit.data.corpus import load_corpus, read_unlabelled
 from polarkit.models.memo import Memo
 from polarkit.models.neural.backend import TorchBackend
 from polarkit.models.neural.streams import in_streams
 from polarkit.models.neural.tokens import Encoder
 from polarkit.predictor import Predictor
 from polarkit.reports import progress
-from polarkit.settings.config import MINILM, ReadOptions
+from polarkit.settings.config import MINILM, ReadOptions, TrainConfig
 from polarkit.storage import files
+from polarkit.training.plan import TrainingPlan
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +93,13 @@ def test_a_text_in_another_language_is_another_input(job, tmp_path):
     assert rows[0] == rows[2] != rows[1] == model.predict("bal cuea", "spa")[0]
 
 
+def test_texts_with_the_same_bytes_in_memory_are_other_inputs(run, encoded):
+    twins = ["ok", b"ok".decode("utf-16-le"), "ab\1\0", "\u6261\1", "\U00016261"]
+    assert len(set(map(hash, twins))) < len(twins)
+    polarkit.load(run).predict(twins)
+    assert encoded == twins
+
+
 def test_a_probe_computes_the_features_of_each_distinct_text_once(job, tmp_path, monkeypatch):
     posts = pd.read_csv(job["data"] / "train" / "eng.csv")[["text", "polarization"]]
     pd.concat([posts] * 3).to_csv(tmp_path / "posts.csv", index=False)
@@ -137,7 +147,7 @@ def test_the_rows_of_an_input_are_known_beforehand(tmp_path, name, rows):
         posts.to_json(path, orient="records", lines=name == "a.jsonl")
     else:
         posts.to_csv(path)
-    assert row_count.expected_rows(str(path), ReadOptions()) == pytest.approx(rows, rel=0.001)
+    assert row_count.expected_rows(path, ReadOptions()) == pytest.approx(rows, rel=0.001)
 
 
 def test_the_rows_of_a_large_input_are_estimated_from_its_start(tmp_path, monkeypatch):
@@ -145,12 +155,24 @@ def test_the_rows_of_a_large_input_are_estimated_from_its_start(tmp_path, monkey
     monkeypatch.setattr(row_count, "MOST_FILES", 2)
     lines = "".join(f"{number} {number}\n" for number in np.random.default_rng(0).integers(2**60, size=150_000))
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(lines.encode(), 1))
-    assert row_count.expected_rows(str(tmp_path / "a.txt.gz"), ReadOptions()) == pytest.approx(150_000, rel=0.1)
+    assert row_count.expected_rows(tmp_path / "a.txt.gz", ReadOptions()) == pytest.approx(150_000, rel=0.1)
     (tmp_path / "days").mkdir()
     for day in range(7):
         (tmp_path / "days" / f"day{day}.csv").write_text("text\n" + "a post\n" * 10)
-    assert row_count.expected_rows(str(tmp_path / "days"), ReadOptions()) == 70
-    assert row_count.expected_rows(str(tmp_path / "days"), ReadOptions(languages=("eng",))) is None
+    assert row_count.expected_rows(tmp_path / "days", ReadOptions()) == 70
+    assert row_count.expected_rows(tmp_path / "days", ReadOptions(languages=("eng",))) is None
+
+
+def test_counting_never_ends_a_job_or_repeats_a_note(run, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(progress, "QUIET", 0)
+    monkeypatch.setattr(progress, "STEADY", 0)
+    (tmp_path / "titled.csv").write_text("Exported,2024\ntext,polarization\n" + "bal,1\n" * 9)
+    assert len(predicted(run, tmp_path / "titled.csv")) == 9
+    assert sum("header of" in message for message in caplog.messages) == 1
+    assert row_count.expected_rows(tmp_path / "titled.csv", ReadOptions(), ["polarization"]) == 9
+    (tmp_path / "cut.parquet").write_text("text\nbal\n")
+    assert row_count.expected_rows(tmp_path / "cut.parquet", ReadOptions()) is None
+    assert row_count.expected_rows(tmp_path / "cut.parquet", ReadOptions(input_format="csv")) == 1
 
 
 def test_progress_moves_within_a_chunk_and_shows_the_total(job, run, monkeypatch, capsys):
@@ -183,6 +205,26 @@ def test_a_long_job_says_how_long_and_names_a_command_that_works(job, run, tmp_p
     assert read(tmp_path / "student", "config")["num_hidden_layers"] == 2
     new = [text for text in scored if text in set(pd.read_csv(source).text)]
     assert len(new) == len(set(new)) == 50
+
+
+def test_unlabelled_texts_are_sampled_alike_from_the_whole_of_a_long_file(job, tmp_path):
+    texts = [f"post {number}" for number in range(30_000)]
+    corpus, samples = load_corpus(TrainConfig(task=job["task"], data=str(job["data"]))), []
+    for order in (texts, texts[::-1] * 2):
+        (tmp_path / "posts.txt").write_text("\n".join(order))
+        samples.append(sorted(read_unlabelled(str(tmp_path / "posts.txt"), corpus, ReadOptions(), 300).texts))
+    assert samples[0] == samples[1] and len(set(samples[0])) == 300
+    assert np.bincount([int(text[5:]) // 10_000 for text in samples[0]]).min() > 70
+
+
+def test_the_recipe_counts_the_unlabelled_texts(job, run, tmp_path):
+    (tmp_path / "posts.txt").write_text("\n".join(f"bal kon {number}" for number in range(30_000)))
+    config = TrainConfig(task=job["task"], data=str(job["data"]), model=str(job["model"]), teacher=str(run))
+    few, many = (
+        TrainingPlan(own, load_corpus(config)).recipe
+        for own in (config, replace(config, unlabelled=str(tmp_path / "posts.txt")))
+    )
+    assert many.num_train_epochs < few.num_train_epochs and many.tokens_per_step > few.tokens_per_step
 
 
 def test_a_job_of_unknown_size_is_told_its_rate_once_it_is_long(monkeypatch, caplog):
@@ -242,6 +284,7 @@ def test_large_weights_are_hashed_again_only_once_they_are_written_to(tmp_path, 
     monkeypatch.setattr(files, "_digest", lambda own: reads.append(own) or digest(own))
     path.write_bytes(b"first")
     first, stamp = files.content_hash(tmp_path, [path]), path.stat()
+    files._remembered_digest.cache_clear()
     assert files.content_hash(tmp_path, [path]) == first and len(reads) == 1
     # Longer than a tick of the clock that stamps files.
     time.sleep(0.05)
@@ -249,4 +292,5 @@ def test_large_weights_are_hashed_again_only_once_they_are_written_to(tmp_path, 
     os.utime(path, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
     changed = files.content_hash(tmp_path, [path])
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(path / "no folder"))
+    files._remembered_digest.cache_clear()
     assert first != changed == files.content_hash(tmp_path, [path])

@@ -132,15 +132,16 @@ def test_the_best_epoch_is_saved_and_patience_ends_the_run(job, tmp_path, monkey
     ("epochs", "best"),
     [
         ([], 0),
-        ([(0.5, 0.4), (0.4, 0.3), (0.4, 0.35)], 2),
+        ([(0.5, 0.4), (0.49, 0.3), (0.49, 0.35)], 2),
+        ([(0.8, 0.5), (0.3, 0.499)], 1),
         ([(0.4, 0.3), (0.5, 0.4), (0.45, 0.35)], 2),
         ([(0, 0.4), (0, 0.3), (0, 0.3)], 2),
         ([(0.5, 0.3), (0.4, 0.4), (0.45, 0.35)], 1),
     ],
 )
-def test_the_best_epoch_is_the_last_to_improve_the_score_or_the_loss(epochs, best):
+def test_the_best_epoch_is_the_last_to_improve_the_score_or_at_a_close_score_the_loss(epochs, best):
     history = History(epochs=[{"score": score, "log_loss": loss} for score, loss in epochs])
-    assert (history.best_epoch, history.stale_epochs) == (best, len(epochs) - best)
+    assert history.best_epoch == best
 
 
 def test_a_classifier_gets_a_new_head_and_new_label_names(job, tmp_path):

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from running import flags, predicted, scores, trained
+from running import flags, predicted, read, scores, trained
 from tiny import FILLER, tiny_backbone
 
 import ensemble
@@ -65,6 +65,20 @@ def test_the_strongest_is_each_labels_highest_or_the_surest_windows_classes():
     prob, windows = np.array([[0.5, 0.4, 0.1], [0.2, 0.5, 0.3], [0.1, 0.1, 0.8], [0.6, 0.3, 0.1]]), np.array([1, 3])
     assert strongest(custom_task(("a", "b", "c")), prob, windows).tolist() == [[0.5, 0.4, 0.1], [0.6, 0.5, 0.8]]
     assert strongest(custom_task(("a", "b", "c"), exclusive=True), prob, windows).tolist() == prob[[0, 2]].tolist()
+
+
+def test_a_sure_window_of_the_common_class_does_not_hide_a_rare_one(job, tmp_path):
+    posts = pd.read_csv(job["data"])[140:]
+    posts.assign(tone=np.where(posts.polarization, "hateful", ["calm", "calm", "calm", "odd"] * 65)).to_csv(
+        tmp_path / "a.csv"
+    )
+    run = trained(tmp_path / "run", **job | {"data": tmp_path / "a.csv", "labels": "tone"}, max_steps=1)
+    task, rates = polarkit.load(run).task, read(run, "run")["data"]["rates"]
+    assert dict(zip(task.labels, rates, strict=True)) == pytest.approx(
+        {"calm": 0.58, "hateful": 0.23, "odd": 0.19}, abs=0.02
+    )
+    prob = np.array([[0.98, 0.01, 0.01], [0.05, 0.9, 0.05]])
+    assert strongest(task, prob, np.array([2]), rates).tolist() == prob[1:].tolist()
 
 
 def test_the_windows_of_two_backbones_are_paired_by_their_place():

@@ -4,16 +4,17 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
 
 from polarkit.data.annotators import has_label, voted_labels
+from polarkit.data.context import has_references
 from polarkit.data.copies import copy_groups
 from polarkit.data.formats import ROWS_PER_CHUNK
 from polarkit.data.headers import picked_rows
-from polarkit.data.ids import given_ids
+from polarkit.data.ids import digests, given_ids
 from polarkit.data.label_formats import infer_task
 from polarkit.data.languages import normalise
 from polarkit.data.layouts import (
@@ -284,26 +285,34 @@ def _columns_in(table: Table, options: ReadOptions) -> ReadOptions:
     return replace(options, **unset)
 
 
-def read_unlabelled(source: Source, corpus: Corpus, options: ReadOptions) -> Posts:
+def read_unlabelled(source: Source, corpus: Corpus, options: ReadOptions, limit: int | None = None) -> Posts:
     """Texts for a teacher to label, without those in another language than --languages or in a held-out group."""
     wanted = {UNKNOWN_LANGUAGE, *map(normalise, options.languages or ())}
     # These describe the shape of --data alone.
     options = replace(options, column_names=None, annotator_column=None)
     reader, parts = Reader(None, options, unique_ids=False), []
     held_out = _groups_of(corpus.unsampled[1:])
-    # A file is read whole, because its references to context may point anywhere in it.
     for _, pieces in groupby(read_tables(source, options), lambda table: table.file):
-        tables = list(pieces)
-        reader.options = _columns_in(tables[0], options)
-        posts = reader.whole(tables)[0]
-        kept = _has_text(posts) & (_among(posts.langs, wanted) if options.languages else True)
-        parts.append(posts.take(kept if posts.groups is None else kept & ~_among(posts.groups, held_out)))
+        rest = iter(pieces)
+        first = next(rest)
+        reader.options, tables = _columns_in(first, options), chain([first], rest)
+        # A file with references to context is read whole, because they may point anywhere in it.
+        for posts in reader.whole(tables) if has_references(first) else map(reader.convert, tables):
+            kept = _has_text(posts) & (_among(posts.langs, wanted) if options.languages else True)
+            parts.append(posts.take(kept if posts.groups is None else kept & ~_among(posts.groups, held_out)))
+            if limit and sum(map(len, parts)) > 4 * limit:
+                parts = [_distinct_sample(concatenate(parts), limit)]
     if not sum(map(len, parts)):
         raise no_rows(source, options)
-    posts = concatenate(parts)
+    posts = _distinct_sample(concatenate(parts), limit) if limit else concatenate(parts)
     unknown = np.full((len(posts), len(corpus.task.labels)), np.nan, np.float32)
     # Only --extra_train names the rows that it came from. Here an id that is also a held-out row's is a coincidence.
     return replace(posts, gold=unknown, groups=np.full(len(posts), "", object))
+
+
+def _distinct_sample(posts: Posts, limit: int) -> Posts:
+    """The texts with the lowest hashes, which are as good as random, and the same however the rows come in parts."""
+    return posts.take(np.sort(np.unique(digests(posts.texts), return_index=True)[1][:limit]))
 
 
 def _narrow(posts: Posts, read_as: Task, task: Task) -> Posts:

@@ -64,7 +64,7 @@ class Loader:
 
         def score(posts: Posts, encoded: Encoded) -> np.ndarray:
             prob = require_finite(score_tokens(backend, run.task, encoded[key]), folder)
-            return strongest(run.task, prob, encoded[key].windows)
+            return strongest(run.task, prob, encoded[key].windows, run.data.get("rates"))
 
         return score
 

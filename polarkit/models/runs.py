@@ -25,7 +25,7 @@ class Run:
     base_model: str | None
     # {"fingerprint": hash of the rows, "rows": {split: count}, "credit": a sentence on the source, or None,
     # "license": the one that the user stated, or None, "cross_validated": whether its one model learnt from train and
-    # validation, which were scored in folds}
+    # validation, which were scored in folds, "rates": each label's share of the training rows, from 0.8.0}
     data: dict[str, Any]
     # A hash of the weight files, which ties the probability dataset to them.
     weights_hash: str

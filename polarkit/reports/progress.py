@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from polarkit.distributed import is_main
 from polarkit.models.neural.batches import layer_weights
+from polarkit.registry import MODEL_KINDS
 from polarkit.settings.config import MINILM
 
 if TYPE_CHECKING:
@@ -79,15 +80,16 @@ def duration(seconds: float) -> str:
 def faster_ways(predictor: "Predictor", texts: str, rows_left: int | None) -> str:
     """`texts` names the input, for the command."""
     loader, task, advice = predictor.loader, predictor.task, ""
-    if loader.networks and loader.precision != "int8":
+    if any(MODEL_KINDS[run.kind].is_pretrained for run in predictor.runs.values()) and loader.precision != "int8":
         advice += " On a CPU, --int8 is faster."
     weights = sum(layer_weights(network.backend.batcher.config) for network in loader.networks)
     if weights > WORTH_A_STUDENT and (rows_left is None or rows_left > 2 * STUDENT_TEXTS):
         labels = ("--task", task.name) if task.shared_task else ("--labels", ",".join(task.rules.label_columns(task)))
         words = ["python", "train.py", "--data", "DATA", *labels, "--model", MINILM, "--layers", str(STUDENT_LAYERS)]
         words += ["--teacher", predictor.ref, "--unlabelled", texts, "--max_unlabelled_samples", str(STUDENT_TEXTS)]
+        words += ["--output_dir", "runs/student"]
         advice += (
             " A small student of this model is several times faster. To train one, with this model's labelled data "
-            f"as DATA:\n  {shlex.join([*words, '--output_dir', 'runs/student'])}"
+            f"as DATA, and any flags that the two files are read with:\n  {shlex.join(words)}"
         )
     return advice

@@ -1,6 +1,7 @@
 """Single files: written whole or not at all, read as JSON, and hashed."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -55,13 +56,19 @@ def _file_digest(path: Path) -> bytes:
     status = path.stat()
     if status.st_size <= WORTH_REMEMBERING:
         return _digest(path)
+    # Any write moves the time of change, which no program can set back.
+    return _remembered_digest(path.resolve(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=256)
+def _remembered_digest(path: Path, state: tuple[int, ...]) -> bytes:
     from huggingface_hub import constants
 
-    # Any write moves the time of change, which no program can set back.
-    state = (path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    note = Path(constants.HF_ASSETS_CACHE, "polarkit", "digests", hashlib.sha256(repr(state).encode()).hexdigest())
+    name = hashlib.sha256(repr((path, state)).encode()).hexdigest()
+    note = Path(constants.HF_ASSETS_CACHE, "polarkit", "digests", name)
     with contextlib.suppress(OSError):
-        return note.read_bytes()
+        if len(digest := note.read_bytes()) == hashlib.sha256().digest_size:
+            return digest
     digest = _digest(path)
     # The cache may be read-only.
     with contextlib.suppress(OSError), atomic_file(note) as draft:

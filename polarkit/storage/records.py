@@ -91,6 +91,7 @@ class RunData(Terms):
     """What a run says of its labelled data."""
 
     rows: dict[str, Annotated[int, Meta(ge=0)]] = {}
+    rates: list[NotNegative] = []
 
 
 class Fit(Struct):

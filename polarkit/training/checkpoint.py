@@ -13,6 +13,9 @@ from safetensors.torch import save_file
 from polarkit.errors import UserError
 from polarkit.storage.files import atomic_file
 
+# Scores this near to each other are within the noise of a small validation split.
+CLOSE_SCORE = 0.02
+
 
 @dataclass
 class History:
@@ -25,20 +28,26 @@ class History:
 
     @property
     def best_epoch(self) -> int:
-        """Counted from 1, or 0 without validation: the last that improved on the best score or on the best loss.
+        """Counted from 1, or 0 without validation: the last with a new best score, or a close one and best loss.
 
         On few rows, the score alone often dips while a model learns, and would then keep one that is half trained.
         """
         best, score, loss = 0, -math.inf, math.inf
         for number, epoch in enumerate(self.epochs, 1):
-            if epoch["score"] > score or epoch["log_loss"] < loss:
+            if epoch["score"] > score or (epoch["log_loss"] < loss and epoch["score"] >= score - CLOSE_SCORE):
                 best = number
             score, loss = max(score, epoch["score"]), min(loss, epoch["log_loss"])
         return best
 
     @property
-    def stale_epochs(self) -> int:
+    def epochs_since_best(self) -> int:
         return len(self.epochs) - self.best_epoch
+
+    @property
+    def stale_epochs(self) -> int:
+        """Since the score or the loss last improved."""
+        losses = [epoch["log_loss"] for epoch in self.epochs]
+        return min(self.epochs_since_best, len(losses) - 1 - losses.index(min(losses))) if losses else 0
 
 
 class Checkpoint:
@@ -59,14 +68,14 @@ class Checkpoint:
             self._load()
 
     def keep_if_best(self) -> None:
-        if not self.history.stale_epochs:
+        if not self.history.epochs_since_best:
             for name, weight in self.weights.items():
                 if name not in self.best:
                     self.best[name] = torch.empty_like(weight, device="cpu")
                 self.best[name].copy_(weight)
 
     def go_back_to_best(self) -> None:
-        if self.history.stale_epochs:
+        if self.history.epochs_since_best:
             for name, weight in self.weights.items():
                 weight.copy_(self.best[name])
 

@@ -11,6 +11,7 @@ from polarkit.data.probabilities import SPLITS, Probabilities, joined, with_pool
 from polarkit.ensembling.calibration import Calibration
 from polarkit.ensembling.rates import calibrated, fit_to_rates
 from polarkit.evaluation.intervals import estimate_splits
+from polarkit.evaluation.metrics import mean_of_known
 from polarkit.models.runs import Run
 from polarkit.reports.cards import write_run_card
 from polarkit.reports.mistakes import write_errors
@@ -43,6 +44,7 @@ def write_records(
         data={
             "fingerprint": plan.fingerprint,
             "rows": {name: len(getattr(corpus, name)) for name in SPLITS},
+            "rates": np.nan_to_num(mean_of_known(corpus.train.gold, axis=0)).astype(float).round(6).tolist(),
             "credit": config.data_credit or corpus.credit,
             "license": config.license or terms_of({"credit": corpus.credit}).license,
             "cross_validated": bool(plan.folds[0].inner),

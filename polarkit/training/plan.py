@@ -11,7 +11,6 @@ import numpy as np
 from polarkit.data.check import describe
 from polarkit.data.copies import differ_as_copies
 from polarkit.data.corpus import Corpus, read_unlabelled
-from polarkit.data.ids import digests
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, concatenate, given_labels
 from polarkit.data.probabilities import SPLITS
 from polarkit.ensembling.members import load_member
@@ -69,7 +68,13 @@ class TrainingPlan:
         self.recipe: Recipe | None = None
         if isinstance(kind, NetworkKind):
             ((backbone, tokens),) = self.backbones.items()
-            model, lengths = (backbone.width, backbone.has_mlm_head), tokens.of(corpus.train).lengths
+            # A few labels with many texts for the teacher are large data, and need its few epochs and large steps.
+            rows = (
+                concatenate([corpus.train, self.corpus.extra])
+                if given.unlabelled and self.corpus.extra
+                else corpus.train
+            )
+            model, lengths = (backbone.width, backbone.has_mlm_head), tokens.of(rows).lengths
             self.recipe = resolve_defaults(self.config, kind.recipe_defaults, self.task, *model, lengths)
 
         is_small = corpus.split_off_validation and len(corpus.validation) < SMALL_VALIDATION
@@ -105,11 +110,7 @@ class TrainingPlan:
         return check
 
     def _add_unlabelled(self, source: Source, given: TrainConfig) -> None:
-        texts, extra = read_unlabelled(source, self.corpus, given), self.corpus.extra
-        if given.max_unlabelled_samples:
-            first_rows = np.unique(digests(texts.texts), return_index=True)[1]
-            # In the order of their hashes, which is as good as random.
-            texts = texts.take(np.sort(first_rows[: given.max_unlabelled_samples]))
+        texts, extra = read_unlabelled(source, self.corpus, given, given.max_unlabelled_samples), self.corpus.extra
         self.fingerprint += hashlib.sha256("\0".join(texts.texts).encode()).hexdigest()
         unnamed = texts.langs == UNKNOWN_LANGUAGE
         texts.langs[unnamed] = self.identifier.identify(texts.texts[unnamed])[0]

@@ -94,7 +94,7 @@ class Probe(EstimatorKind):
             states = [text_outputs(own, encoded[key])[_nearest(encoded[key].windows, windows)] for own, key in networks]
             inputs = _inputs(states, posts, run.preparation)._replace(windows=windows)
             prob = np.mean([head.predict_proba(inputs, posts.langs) for head in heads], axis=0)
-            return strongest(run.task, require_finite(prob, folder), windows)
+            return strongest(run.task, require_finite(prob, folder), windows, run.data.get("rates"))
 
         return score
 

@@ -1,7 +1,7 @@
 """From tokens to probabilities. Validation, prediction and distillation all come through here."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -67,14 +67,16 @@ def score_tokens(backend: Backend, task: Task, tokens: Tokens) -> np.ndarray:
         return np.exp(-np.logaddexp(0, -logits))
 
 
-def strongest(task: Task, prob: np.ndarray, windows: np.ndarray) -> np.ndarray:
+def strongest(task: Task, prob: np.ndarray, windows: np.ndarray, rates: Sequence[float] | None = None) -> np.ndarray:
     """From a row for each window to one for each text, which has that many `windows`.
 
-    Each label takes its highest score. Exclusive classes must add up to 1, so they take the surest window whole.
+    Each label takes its highest score. Exclusive classes must add up to 1, so they take one window whole: that whose
+    class is furthest above its rate. The surest would nearly always be one of the commonest class, such as "neutral".
     """
     if len(prob) == len(windows):
         return prob
     firsts = np.cumsum(windows) - windows
     if task.label_type != "exclusive":
         return np.maximum.reduceat(prob, firsts)
-    return prob[np.lexsort((-prob.max(axis=1), np.repeat(firsts, windows)))[firsts]]
+    strength = prob.max(axis=1) / (np.maximum(rates, 1e-6)[prob.argmax(axis=1)] if rates else 1)
+    return prob[np.lexsort((-strength, np.repeat(firsts, windows)))[firsts]]

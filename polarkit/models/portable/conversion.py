@@ -6,7 +6,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,6 +29,14 @@ TOLERANCE = 1e-3
 TRACED_OPSET = 21
 
 
+class Converted(NamedTuple):
+    """A stock model's graph, a batch that it accepts, and the model's configuration."""
+
+    graph: Graph
+    sample: dict[str, np.ndarray]
+    config: Any
+
+
 class TwoInputs(torch.nn.Module):
     """A network with the signature of an exported graph."""
 
@@ -40,12 +48,14 @@ class TwoInputs(torch.nn.Module):
         return self.network.stock_outputs({"input_ids": input_ids, "attention_mask": attention_mask})
 
 
-def fp32_graph(folder: Path, encoder: Encoder, pooled: bool, scratch: Path) -> tuple[Graph, dict[str, np.ndarray]]:
-    """A classifier's logits or, if `pooled`, a backbone's mean states. With it comes a batch that it accepts."""
+def fp32_graph(folder: Path, encoder: Encoder, pooled: bool, scratch: Path) -> Converted:
+    """A classifier's logits or, if `pooled`, a backbone's mean states."""
     model = (load_body if pooled else load_model)(folder, attn_implementation="eager").eval()
     batcher = Batcher(model.config, encoder.pad_id, SAMPLE_TEXTS * SAMPLE_TOKENS)
     sample = batcher.batch(_random_texts(encoder, model.get_input_embeddings().num_embeddings))
-    refusal = UserError(f"A {model.config.model_type} model can't be converted to ONNX, as --int8 and an export need.")
+    refusal = UserError(
+        f"A {model.config.model_type} model can't be converted to ONNX. Score with predict.py, without --int8."
+    )
     if tuple(sample) != INPUTS:
         raise refusal
     if can_write(model.config):
@@ -53,7 +63,7 @@ def fp32_graph(folder: Path, encoder: Encoder, pooled: bool, scratch: Path) -> t
         writer = EncoderWriter(graph, model, *graph.token_inputs())
         width = 3 * model.config.hidden_size if pooled else model.config.num_labels
         graph.output(writer.mean_states() if pooled else writer.logits(), "outputs", width)
-        return graph, sample
+        return Converted(graph, sample, model.config)
 
     network = TwoInputs((MeanStates if pooled else Network)(model)).eval()
     tensors = to_device(sample, model.device)
@@ -68,7 +78,7 @@ def fp32_graph(folder: Path, encoder: Encoder, pooled: bool, scratch: Path) -> t
         raise refusal from error
     if not np.abs(outputs - wanted).max() <= TOLERANCE * np.abs(wanted).max():
         raise refusal
-    return graph, sample
+    return Converted(graph, sample, model.config)
 
 
 def _random_texts(encoder: Encoder, vocabulary: int) -> Tokens:

@@ -24,13 +24,13 @@ class Exporter:
         suffix = f"_{tokenizer + 1}" if tokenizer else ""
         if suffix not in self.encoders:
             self.encoders[suffix] = stored_encoder(self.run, folder)
-            self._inputs[suffix] = self.graph.token_inputs(suffix)
+            self._inputs[suffix] = self._token_inputs(suffix)
         if self.int8:
             network = Graph.load(int8_copy(folder, self.encoders[suffix], pooled))
         else:
             from polarkit.models.portable.conversion import fp32_graph
 
-            network, _ = fp32_graph(folder, self.encoders[suffix], pooled, self.scratch)
+            network = fp32_graph(folder, self.encoders[suffix], pooled, self.scratch).graph
         return self.graph.inline(network, self._inputs[suffix])
 
     def as_classes(self, logits: Value) -> Value:
@@ -41,6 +41,19 @@ class Exporter:
         """Give the graph its output: the logits of the folds' mean probability."""
         logits = folds[0] if len(folds) == 1 else self._mean(folds)
         self.graph.output(logits, "logits", len(self.run.task.classes))
+
+    def _token_inputs(self, suffix: str) -> list[Value]:
+        graph, encoder = self.graph, self.encoders[suffix]
+        ids, mask = graph.token_inputs(suffix)
+        if any(encoder.frame):
+            return [ids, mask]
+        # This tokenizer gives an empty text no token. As in `Encoder`, it is then read as one token of padding.
+        lacking = graph.Max(graph.Sub(1, graph.Shape(ids, start=1)), 0)
+        ids = graph.Concat(
+            ids, graph.Expand([[encoder.pad_id]], graph.Concat(graph.Shape(ids, end=1), lacking, axis=0)), axis=1
+        )
+        firsts = graph.Expand([[1]], graph.Concat(graph.Shape(ids, end=1), [1], axis=0))
+        return [ids, graph.Concat(firsts, graph.Slice(mask, [1], [encoder.limit], [1]), axis=1)]
 
     def _mean(self, folds: list[Value]) -> Value:
         graph = self.graph

@@ -17,7 +17,10 @@ Value: TypeAlias = ir.Value
 # The first with a fused Attention. ONNX Runtime runs it from 1.23.
 OPSET, IR_VERSION = 23, 11
 # Operators outside the standard set: ONNX Runtime's own, and the standard ones for classical models.
-DOMAINS = {"FastGelu": "com.microsoft", "MatMulIntegerToFloat": "com.microsoft", "LabelEncoder": "ai.onnx.ml"}
+# Release 1.23 has its own QuantizeLinear, but not that of this set.
+DOMAINS = dict.fromkeys(("FastGelu", "MatMulIntegerToFloat", "QuantizeLinear"), "com.microsoft") | {
+    "LabelEncoder": "ai.onnx.ml"
+}
 DOMAIN_VERSIONS = {"com.microsoft": 1, "ai.onnx.ml": 4}
 # One file can hold 2 GiB, graph included.
 MOST_BYTES_INSIDE = 2_000_000_000

@@ -33,6 +33,8 @@ def quantize(graph: Graph, sample: dict[str, np.ndarray], scratch: Path) -> None
     for node in graph.nodes:
         if node.op_type == "MatMul" and _is_matrix(node.inputs[1]) and _weights(node).shape[1] >= LEAST_COLUMNS:
             products[node.inputs[0]].append(node)
+    if not products:
+        return
 
     for (states, nodes), seen in zip(products.items(), graph.evaluate(list(products), sample, scratch), strict=True):
         matrices = [_weights(node) for node in nodes]

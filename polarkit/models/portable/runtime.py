@@ -18,14 +18,16 @@ from polarkit.errors import UserError
 from polarkit.models.neural.batches import Batcher
 from polarkit.models.neural.streams import core_count, in_streams
 from polarkit.models.neural.tokens import Encoder
-from polarkit.storage.files import content_hash, read_json
+from polarkit.storage.files import content_hash, read_json, write_json
 
 # Part of the cache's key: raise it when the conversion changes.
-CONVERSION = 2
+CONVERSION = 3
 # Enough tokens to repay reading the weights, and few enough to stay in a core's cache.
 BUDGET = 512
 PACKAGES = ("onnx", "onnxruntime", "onnxscript")
-MODEL_FILE = "model.onnx"
+MODEL_FILE, SHAPE_FILE = "model.onnx", "shape.json"
+# Families have their own names for these, which only transformers can translate.
+SHAPE = ("model_type", "hidden_size", "num_hidden_layers", "is_encoder_decoder")
 
 
 def require_packages(needed_by: str) -> None:
@@ -57,9 +59,10 @@ def int8_copy(folder: Path, encoder: Encoder, pooled: bool) -> Path:
 
         log_main(f"Converting {folder} to int8. This happens once, and the result is kept in {converted.parent}.")
         with tempfile.TemporaryDirectory(dir=converted.parent) as scratch:
-            graph, sample = fp32_graph(folder, encoder, pooled, Path(scratch))
+            graph, sample, config = fp32_graph(folder, encoder, pooled, Path(scratch))
             quantize(graph, sample, Path(scratch))
             draft = Path(scratch, "int8")
+            write_json(draft / SHAPE_FILE, {name: getattr(config, name) for name in SHAPE})
             # Weights in a file of their own are mapped, and not read, when a session opens.
             graph.save(draft / MODEL_FILE, weights_apart=True)
             # Another process may have got there first.
@@ -73,14 +76,16 @@ class Int8Backend:
 
     def __init__(self, folder: Path, encoder: Encoder, pooled: bool, budget: int | None) -> None:
         require_packages("--int8")
-        config = SimpleNamespace(**read_json(folder / "config.json"))
-        # Only texts of one length share a batch. Padding would move some roundings, and tie a score to other texts.
-        self.batcher = Batcher(config, encoder.pad_id, budget or BUDGET, likeness=1)
         path = int8_copy(folder, encoder, pooled)
         try:
+            config = SimpleNamespace(**read_json(path.with_name(SHAPE_FILE)))
             self.session = open_session(path, threads=1)
         except Exception as error:  # ONNX Runtime's errors have no common base.
             raise UserError(f"The int8 copy of {folder} can't be opened. Delete {path.parent}. {error}") from None
+        # BART and T5 fail on a batch in which only some texts spell out the end token.
+        budget = 1 if config.is_encoder_decoder else budget or BUDGET
+        # Only texts of one length share a batch. Padding would move some roundings, and tie a score to other texts.
+        self.batcher = Batcher(config, encoder.pad_id, budget, likeness=1)
 
     def logits(self, batches: Iterable[dict[str, Any]]) -> np.ndarray:
         run = functools.partial(self.session.run, None)
