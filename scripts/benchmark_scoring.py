@@ -140,7 +140,7 @@ class Bench:
         for model in models:
             task, exact = task_of(str(model)), None
             for precision in precisions(model):
-                rate, _ = self.rate(model, self.many, self.rows, *[f"--{precision}"] * bool(precision))
+                rate, _ = self.rate(model, self.many, self.rows, *flags_of(precision))
                 exact = self.columns("") if exact is None else exact
                 program = f"predict.py --{precision}" if precision else "predict.py"
                 print_row(model.name, program, f"{rate:,.1f}", f"{(self.columns('') == exact).mean():.2%}", "")
@@ -175,7 +175,7 @@ class Bench:
                     model,
                     "--text",
                     self.posts[0],
-                    *[f"--{precision}"] * bool(precision),
+                    *flags_of(precision),
                 )
                 seconds = np.median([timed(*words).seconds for _ in range(REPEATS)])
                 one, many = json.loads(timed("-c", FROM_PYTHON, model, precision, self.many).printed)
@@ -214,22 +214,28 @@ class Bench:
                 print_row(model.name, title, f"{done.seconds:.1f}", f"{done.megabytes:,.0f}")
 
     def large(self, models: list[Path]) -> None:
-        """With the last of `precisions`, which is the fastest."""
         numbers = np.random.default_rng(0).permutation(np.tile(np.arange(self.rows), COPIES))
         copies = self.write("copies", numbers.tolist())
         print_head("Model", "Input", "Rows/s", "Peak MB", "Largest change of a probability")
         for model in models:
-            flags = [f"--{precision}" for precision in precisions(model)[-1:] if precision]
+            flags = flags_of(fastest := precisions(model)[-1])
             rate, peak = self.rate(model, self.many, self.rows, *flags)
             print_row(model.name, f"{self.rows:,} distinct", f"{rate:,.0f}", f"{peak:,.0f}", "")
             wanted = self.columns("prob_")[numbers]
+            done = timed("-c", FROM_PYTHON, model, fastest, self.many)
+            rate = self.rows / json.loads(done.printed)[1]
+            print_row(model.name, "the same, as a list in Python", f"{rate:,.0f}", f"{done.megabytes:,.0f}", "")
             rate, peak = self.rate(model, copies, len(numbers), *flags)
             change = np.abs(self.columns("prob_") - wanted).max()
             print_row(model.name, f"each {COPIES} times, shuffled", f"{rate:,.0f}", f"{peak:,.0f}", f"{change:.0e}")
 
 
+def flags_of(precision: str) -> list[str]:
+    return [f"--{precision}"] if precision else []
+
+
 def precisions(model: Path) -> list[str]:
-    """The default, and for a model with a transformer those that are faster on this CPU."""
+    """The default, and for a model with a transformer those that are faster on this CPU, the fastest last."""
     # In other processes, because a child's peak memory starts from its parent's.
     facts = "import sys, polarkit; print(bool(polarkit.load(sys.argv[1], precision='int8').loader.networks))"
     if "True" not in timed("-c", facts, model).printed:
