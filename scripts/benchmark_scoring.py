@@ -16,7 +16,6 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +30,14 @@ from scripts.scoring_peers import CONTENDERS  # noqa: E402
 
 PARTS = ("peers", "interfaces", "large")
 TUNING_ROWS, COPIES, REPEATS = 400, 10, 5
+# A process's peak memory starts from its parent's, so the parent must be small.
+LAUNCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+if status := subprocess.call(sys.argv[1:]):
+    sys.exit(f"Exit status {status}.")
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, sep="\\n")
+"""
 # The median seconds for one text, and then the seconds for all the file's.
 FROM_PYTHON = """
 import csv, json, statistics, sys, timeit
@@ -77,16 +84,12 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 
 
 def timed(*words: Any, python: str = sys.executable) -> Timed:
-    with tempfile.TemporaryFile("w+") as printed, tempfile.TemporaryFile("w+") as errors:
-        start, env = perf_counter(), {**os.environ, "PYTHONPATH": str(ROOT)}
-        process = subprocess.Popen([python, *map(str, words)], stdout=printed, stderr=errors, env=env)
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-        seconds = perf_counter() - start
-        printed.seek(0)
-        errors.seek(0)
-        if process.returncode:
-            raise ChildProcessError(f"It failed: {errors.read()[-500:]}")
-        return Timed(seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3), printed.read())
+    command = [sys.executable, "-S", "-c", LAUNCHER, python, *map(str, words)]
+    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "PYTHONPATH": str(ROOT)})
+    if done.returncode:
+        raise ChildProcessError(f"It failed: {done.stderr[-800:]}")
+    *printed, seconds, peak = done.stdout.splitlines()
+    return Timed(float(seconds), int(peak) / (1e6 if sys.platform == "darwin" else 1e3), "\n".join(printed))
 
 
 def print_row(*cells: Any) -> None:
@@ -236,7 +239,7 @@ def flags_of(precision: str) -> list[str]:
 
 def precisions(model: Path) -> list[str]:
     """The default, and for a model with a transformer those that are faster on this CPU, the fastest last."""
-    # In other processes, because a child's peak memory starts from its parent's.
+    # This also converts the model, which is no part of scoring.
     facts = "import sys, polarkit; print(bool(polarkit.load(sys.argv[1], precision='int8').loader.networks))"
     if "True" not in timed("-c", facts, model).printed:
         return [""]

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from running import ROOT, flags, predicted, probabilities, python, scores, stored, trained
-from tiny import FILLER, polar_folder, tiny_backbone
+from running import ROOT, flags, predicted, probabilities, python, stored, trained
+from tiny import polar_folder, tiny_backbone
 
 import polarkit
 from polarkit.errors import UserError
@@ -132,12 +132,18 @@ def test_a_stored_ensemble_of_an_earlier_release_takes_int8():
     assert rounded[0] == pytest.approx(exact[0], abs=0.02)
 
 
-def test_a_score_does_not_depend_on_the_other_texts(run):
-    random, model = np.random.default_rng(0), polarkit.load(run, precision="int8")
-    texts = [" ".join(random.choice([*FILLER, "cuea"], size)) for size in random.integers(0, 12, 80)]
-    together = scores(pd.DataFrame(model.predict(texts, scores=True)))
-    alone = scores(pd.DataFrame([model.predict(text, scores=True)[0] for text in texts]))
-    np.testing.assert_allclose(together, alone, atol=1e-6)
+def test_no_state_that_is_rounded_depends_on_the_other_texts(tmp_path):
+    """Rounding would blow the last bit of a difference up into a change of the score."""
+    _, encoder = stored_model(tmp_path, "bert", False)
+    graph, sample, _ = fp32_graph(tmp_path, encoder, False, tmp_path / "scratch")
+    quantization.quantize(graph, sample, tmp_path / "scratch")
+    graph.save(tmp_path / "model.onnx")
+    steps = [node.inputs[2] for node in graph.nodes if node.op_type == "MatMulIntegerToFloat"]
+    batches = ({name: values[2:end] for name, values in sample.items()} for end in (3, 16))
+    alone, together = (graph.evaluate(steps, batch, tmp_path / "scratch") for batch in batches)
+    assert len(alone) == 22
+    for own, among in zip(alone, together, strict=True):
+        np.testing.assert_array_equal(own, among[:1])
 
 
 def test_a_converted_model_needs_no_torch_and_leaves_no_telemetry(run, tmp_path, monkeypatch):

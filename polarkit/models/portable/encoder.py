@@ -71,7 +71,8 @@ class EncoderWriter:
         keys, values = (_array(linear.weight).reshape(self.heads, -1, width) for linear in (own.key, own.value))
 
         def by_head(rows: Value, matrices: np.ndarray) -> Value:
-            return graph.Transpose(graph.MatMul(graph.Transpose(rows, perm=[1, 0, 2]), matrices), perm=[1, 0, 2])
+            # A product for each text. One for the whole batch would round differently for each size of batch.
+            return graph.Squeeze(graph.MatMul(graph.Unsqueeze(rows, [2]), matrices), [2])
 
         query = graph.Add(self._product(own.query, first), _array(own.query.bias))
         queries = by_head(graph.Reshape(query, [0, self.heads, -1]), keys * keys.shape[1] ** -0.5)

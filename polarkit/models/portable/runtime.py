@@ -21,7 +21,7 @@ from polarkit.models.neural.tokens import Encoder
 from polarkit.storage.files import content_hash, read_json, write_json
 
 # Part of the cache's key: raise it when the conversion changes.
-CONVERSION = 3
+CONVERSION = 4
 # Enough tokens to repay reading the weights, and few enough to stay in a core's cache.
 BUDGET = 512
 PACKAGES = ("onnx", "onnxruntime", "onnxscript")
