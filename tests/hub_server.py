@@ -4,16 +4,24 @@ The `hub` fixture points this process and its children at a new server, with an 
 """
 
 import base64
+import functools
 import hashlib
+import importlib.metadata
 import json
+import math
 import re
 import threading
+import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 import yaml
+from langcodes.data_dicts import LANGUAGE_ALPHA3
+
+from polarkit.reports.cards import HUB_LICENCES
 
 # token: (user, whether it may write)
 TOKENS = {"hf_alice_write": ("alice", True), "hf_alice_read": ("alice", False), "hf_bob_write": ("bob", True)}
@@ -37,8 +45,9 @@ ROUTES = [
 
 
 class Refusal(Exception):
-    def __init__(self, status, message, code=None):
-        self.reply = status, {"error": message}, {"X-Error-Message": message} | ({"X-Error-Code": code} if code else {})
+    def __init__(self, status, message, code=None, headers=None):
+        own = {"X-Error-Message": message} | ({"X-Error-Code": code} if code else {})
+        self.reply = status, {"error": message}, own | (headers or {})
 
 
 @dataclass
@@ -70,6 +79,15 @@ class Fault:
     # A status, "drop" (hang up unheard), "lose" (act, then hang up) or "cut" (hang up half way through the answer).
     kind: int | str
     times: float
+    message: str
+    headers: dict[str, str]
+
+    @property
+    def reply(self):
+        # These come from the gateway in front of the Hub, which knows no JSON.
+        if self.kind in (200, 502, 504):
+            return self.kind, b"<html><h1>Gateway</h1></html>", {"Content-Type": "text/html", **self.headers}
+        return Refusal(self.kind, self.message, headers=self.headers).reply
 
 
 def blob_id(data):
@@ -92,7 +110,48 @@ def entries(files):
         yield {"type": "file", "path": name, "size": len(data), "oid": blob_id(data), **lfs}
 
 
+@functools.cache
+def language_codes():
+    """The list that `datasets` ships has only the shorter of a language's two codes."""
+    listed = importlib.metadata.distribution("datasets").locate_file("datasets/utils/resources/languages.json")
+    codes = set(json.loads(listed.read_bytes()))
+    return {"multilingual", *codes, *(LANGUAGE_ALPHA3[code] for code in codes if code in LANGUAGE_ALPHA3)}
+
+
+def card_errors(card):
+    header = re.match(r"\s*---\r?\n(.*?)\r?\n---", card, re.DOTALL)
+    try:
+        fields = (header and yaml.safe_load(header[1])) or {}
+    except yaml.YAMLError:
+        return ["Invalid YAML in README.md"]
+    rules = {
+        "language": (language_codes().__contains__, "It must be an ISO 639-1, 639-2 or 639-3 code"),
+        "license": ({*HUB_LICENCES, "other"}.__contains__, "It must be one of the Hub's licences"),
+        "base_model": (is_repo_id, "Use a model id"),
+        "datasets": (is_repo_id, "Use a dataset id"),
+        "model-index": (has_scores, "Each metric needs a type and a number"),
+    }
+    return [
+        f'"{key}" with value "{value}" is not valid. {remedy}.'
+        for key, (holds, remedy) in rules.items()
+        if key in fields
+        for value in (fields[key] if isinstance(fields[key], list) else [fields[key]])
+        if not holds(value)
+    ]
+
+
+def is_repo_id(value):
+    return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(value), re.ASCII)
+
+
+def has_scores(model):
+    metrics = [metric for result in model["results"] for metric in result["metrics"]]
+    return all(metric.get("type") and math.isfinite(metric.get("value", math.nan)) for metric in metrics)
+
+
 class Handler(BaseHTTPRequestHandler):
+    routes = ROUTES
+
     def answer(self):
         hub, url = self.server, urlsplit(self.path)
         self.query = parse_qs(url.query)
@@ -101,20 +160,21 @@ class Handler(BaseHTTPRequestHandler):
         with hub.lock:
             hub.requests.append(request)
             fault = hub.next_fault(request)
-            if fault == "drop":
+            kind = fault and fault.kind
+            if kind == "drop":
                 return
-            reply = Refusal(fault, "Injected fault").reply if isinstance(fault, int) else self.route(url.path)
-        if fault == "lose":
+            reply = fault.reply if isinstance(kind, int) else self.route(url.path)
+        if kind == "lose":
             return
         status, content, headers = reply if isinstance(reply, tuple) else (200, reply, {})
         if not isinstance(content, bytes):
             content, headers = json.dumps(content).encode(), {"Content-Type": "application/json", **headers}
         self.send_response(status)
-        for name, value in {"Content-Length": len(content), **headers}.items():
+        for name, value in {"Content-Length": len(content), "RateLimit": '"api";r=499;t=280', **headers}.items():
             self.send_header(name, str(value))
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(content[: len(content) // 2] if fault == "cut" else content)
+            self.wfile.write(content[: len(content) // 2] if kind == "cut" else content)
 
     do_GET = do_HEAD = do_POST = do_PUT = answer
 
@@ -123,7 +183,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def route(self, path):
         try:
-            for methods, pattern, action in ROUTES:
+            for methods, pattern, action in self.routes:
                 if self.command in methods and (found := re.fullmatch(pattern, path)):
                     return getattr(self, action)(**{key: v and unquote(v) for key, v in found.groupdict().items()})
             raise Refusal(404, f"No route for {self.command} {path}")
@@ -163,12 +223,8 @@ class Handler(BaseHTTPRequestHandler):
         return reply
 
     def validate_card(self):
-        header = re.match(r"---\n(.*?)\n---", json.loads(self.body)["content"], re.DOTALL)
-        fields = (header and yaml.safe_load(header[1])) or {}
-        valid = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", fields.get("base_model", "none")) and all(
-            re.fullmatch("[a-z]{2,3}", str(lang)) for lang in fields.get("language", [])
-        )
-        return (200 if valid else 400), {"errors": [] if valid else [{"message": "Invalid card"}], "warnings": []}, {}
+        errors = [{"message": message} for message in card_errors(json.loads(self.body)["content"])]
+        return (400 if errors else 200), {"errors": errors, "warnings": []}, {}
 
     def preupload(self, kind, name, revision):
         repo = self.open(kind, name, write=True)
@@ -204,10 +260,14 @@ class Handler(BaseHTTPRequestHandler):
                 raise Refusal(412, "A commit has happened since. Please refresh and try again.")
             if key == "file":
                 files[value["path"]] = base64.b64decode(value["content"])
+                if value["path"] == "README.md" and (errors := card_errors(files["README.md"].decode())):
+                    raise Refusal(400, errors[0])
             elif key == "lfsFile":
+                if value["oid"] not in self.server.lfs:
+                    raise Refusal(400, "An LFS pointer points to a file that does not exist")
                 files[value["path"]] = self.server.lfs[value["oid"]]
-            elif key == "deletedFile":
-                del files[value["path"]]
+            elif key == "deletedFile" and files.pop(value["path"], None) is None:
+                raise Refusal(404, "A file with this name doesn't exist", "EntryNotFound")
         sha = repo.commit(files)
         return {
             "commitOid": sha,
@@ -259,11 +319,14 @@ class Handler(BaseHTTPRequestHandler):
 
 class HubServer(ThreadingHTTPServer):
     request_queue_size = 64
+    handler = Handler
 
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
+        super().__init__(("127.0.0.1", 0), self.handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.lfs, self.faults, self.requests = {}, {}, [], []
+        # The seconds that clients have been asked to sleep, which pass at once.
+        self.waits, self.window = [], None
         self.lock = threading.Lock()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -273,15 +336,22 @@ class HubServer(ThreadingHTTPServer):
         repo.commit({".gitattributes": b"*.safetensors filter=lfs\n", **files})
         return repo
 
-    def fail(self, request, kind, times=float("inf")):
+    def fail(self, request, kind, times=float("inf"), message="Injected fault", headers=None):
         """Spoil the next requests whose "METHOD /path" matches the pattern."""
-        self.faults.append(Fault(request, kind, times))
+        self.faults.append(Fault(request, kind, times, message, headers or {}))
+
+    def use_up_rate_limit(self, request, seconds):
+        """Refuse the matching requests until clients have waited so long."""
+        self.window = request, sum(self.waits) + seconds
 
     def next_fault(self, request):
+        if self.window and re.search(self.window[0], request) and (left := self.window[1] - sum(self.waits)) > 0:
+            headers = {"RateLimit": f'"api";r=0;t={int(left)}', "RateLimit-Policy": '"fixed window";"api";q=500;w=300'}
+            return Fault(request, 429, 1, "Too many requests", headers)
         for fault in self.faults:
             if fault.times > 0 and re.search(fault.request, request):
                 fault.times -= 1
-                return fault.kind
+                return fault
         return None
 
     def stop(self):
@@ -304,6 +374,9 @@ class ConnectedHub(HubServer):
         template = self.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setenv("HF_ENDPOINT", self.url)
+        monkeypatch.setattr("polarkit.storage.hub_faults.sleep", self.waits.append)
+        clock = SimpleNamespace(**{**vars(time), "sleep": self.waits.append})
+        monkeypatch.setattr("huggingface_hub.utils._http.time", clock)
         self.log_in("hf_alice_write")
         self.set_offline(False)
         self.empty_cache()
@@ -327,12 +400,6 @@ class ConnectedHub(HubServer):
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path_factory):
-    from huggingface_hub.utils import _http
-
-    # Faults are retried as often as ever, without the waits in between.
-    monkeypatch.setattr("polarkit.storage.hub.RETRY_WAITS", (0, 0, 0))
-    monkeypatch.setitem(_http._http_backoff_base.__kwdefaults__, "base_wait_time", 0)
-    monkeypatch.setitem(_http.http_backoff.__kwdefaults__, "base_wait_time", 0)
     server = ConnectedHub(monkeypatch, tmp_path_factory)
     yield server
     server.stop()

@@ -43,6 +43,18 @@ def test_a_card_claims_no_licence_or_language_that_it_does_not_know(tmp_path):
     assert (card.data.license, card.data.base_model, card.data.language) == (None, None, ["no"])
 
 
+def test_only_iso_codes_are_metadata_but_the_text_names_every_language(tmp_path):
+    # Countries, a private code, a retired one and a family.
+    others, codes = ["jp", "cn", "qaa", "iw", "sla"], ["ja", "jpn", "zho", "arb", "fil", "pcm"]
+    card = card_of(tmp_path, replace(RUN, languages=others + codes))
+    assert card.data.language == codes
+    assert ", ".join(others + codes) in card.text
+
+
+def test_a_score_that_is_no_number_is_no_metadata(tmp_path):
+    assert not card_of(tmp_path, RUN, scores(float("nan"))).data.eval_results
+
+
 def test_a_card_says_when_validation_rows_were_trained_on(tmp_path):
     for refit in (False, True):
         assert ("trained on the validation" in card_of(tmp_path, replace(RUN, flags={"refit": refit})).text) == refit

@@ -1,71 +1,19 @@
 """Pushing and fetching through the unmodified clients, against the loopback Hub."""
 
-import argparse
 import json
 import re
 import shutil
 
-import numpy as np
 import pytest
+from pushing import DATASET, MODEL, assert_hub_has, contents, finished_run, flags
 
 from polarkit import upload
-from polarkit.data.probabilities import Probabilities, write_probabilities
 from polarkit.data.sources import read_posts
 from polarkit.errors import UserError
-from polarkit.models.runs import Run
-from polarkit.reports.cards import write_run_card
-from polarkit.settings.config import OutputOptions, ReadOptions
-from polarkit.settings.flags import add_flags, config_from
-from polarkit.storage.files import content_hash, read_json, write_json
+from polarkit.settings.config import ReadOptions
+from polarkit.storage.files import read_json
 from polarkit.storage.hub import PAIRING, dataset_folder, model_source, probabilities_hash, probabilities_source
-from polarkit.storage.output_folder import OutputFolder
-from polarkit.tasks import TASKS
-
-MODEL, DATASET = ("model", "alice/run"), ("dataset", "alice/run-probabilities")
-
-
-def finished_run(folder, seed=0, splits=("validation", "test")):
-    """A run whose weights are only a seed's bytes: nothing here loads them."""
-    task, random = TASKS["polartype"], np.random.default_rng(seed)
-    out = OutputFolder(folder, "run.json")
-    ids, langs = np.array(list("abcde"), dtype=object), np.full(5, "eng", dtype=object)
-    gold = np.where(np.eye(5), np.nan, 1)
-    tables = {split: Probabilities(task.labels, ids, langs, random.random((5, 5)), gold) for split in splits}
-    write_probabilities(out.draft / "probabilities", tables)
-    (out.draft / "model.safetensors").write_bytes(random.bytes(2000))
-    weights = content_hash(out.draft, [out.draft / "model.safetensors"])
-    run = Run(
-        "tfidf",
-        task,
-        "raw",
-        ["eng"],
-        {},
-        None,
-        {"rows": {"train": 9}, "credit": "CC BY 4.0.", "license": "CC BY 4.0"},
-        weights,
-        {},
-    )
-    write_json(out.draft / "metrics.json", {})
-    write_run_card(out.draft, run, {})
-    out.seal(run.to_json())
-    out.publish()
-    shutil.rmtree(out.work)
-    return folder
-
-
-def flags(*extra, repo="alice/run"):
-    parser = argparse.ArgumentParser()
-    add_flags(parser, OutputOptions)
-    return config_from(parser.parse_args(["--push_to_hub", "--hub_model_id", repo, *extra]), OutputOptions)
-
-
-def contents(folder):
-    return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
-
-
-def assert_hub_has(run, ref="alice/run"):
-    assert (model_source(ref).folder / "model.safetensors").read_bytes() == (run / "model.safetensors").read_bytes()
-    assert probabilities_hash(probabilities_source(ref)[1]) == probabilities_hash(run / "probabilities")
+from polarkit.storage.hub_faults import hub_errors
 
 
 @pytest.fixture
@@ -249,6 +197,115 @@ def test_a_lasting_fault_gives_one_message_and_leaves_the_run_intact(hub, run, s
     hub.faults.clear()
     upload.push(flags(), run)
     assert "run.json" in hub.repos[MODEL].files
+
+
+def test_a_push_without_xet_shows_its_progress_on_a_terminal(hub, run, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    upload.push(flags(), run)
+    assert re.search(r"model\.safetensors: 100%.*2\.00k/2\.00k", capsys.readouterr().err)
+
+
+def test_a_403_gives_the_hubs_own_words_and_both_causes(hub, run):
+    hub.fail("models/.*/commit", 403, message="Private repository storage limit reached.")
+    with pytest.raises(
+        UserError, match=r"403 for alice/run: Private repository storage limit reached\. .*quota.*token"
+    ):
+        upload.push(flags(), run)
+    assert hub.waits == []
+
+
+def test_a_file_that_the_storage_refuses_gives_its_words(hub, run, monkeypatch):
+    def refuse(handler, kind, name):
+        error = {"code": 403, "message": "Over the quota"}
+        return {"objects": [{**wanted, "error": error} for wanted in json.loads(handler.body)["objects"]]}
+
+    monkeypatch.setattr(hub.handler, "lfs_batch", refuse)
+    with pytest.raises(UserError, match=r"refused the files.*Over the quota.*Everything is saved"):
+        upload.push(flags(), run)
+
+
+def test_a_repo_that_needs_xet_says_how_to_turn_it_on(hub, run, monkeypatch):
+    def ask_for_xet(handler, **_):
+        return {"files": [{"path": PAIRING, "uploadMode": "xet", "shouldIgnore": False}]}
+
+    monkeypatch.setattr(hub.handler, "preupload", ask_for_xet)
+    with pytest.raises(UserError, match="Unset the `HF_HUB_DISABLE_XET`"):
+        upload.check_push(flags(), run)
+
+
+@pytest.mark.parametrize("step", ["validate-yaml", "models/.*/commit"])
+def test_a_push_waits_out_the_rate_limits_window_and_says_how_long(hub, run, step, caplog):
+    hub.use_up_rate_limit(step, 290)
+    upload.push(flags(), run)
+    assert hub.waits == [291] and re.search(r"(?i)rate limit.* 291(\.0| )s", caplog.text)
+    assert_hub_has(run)
+
+
+def test_a_download_waits_out_the_rate_limits_window(hub, run):
+    upload.push(flags(), run)
+    hub.use_up_rate_limit("GET /api/", 290)
+    assert_hub_has(run)
+    assert hub.waits == [291]
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "waits"),
+    [
+        (429, {}, [20, 80, 200]),
+        (429, {"Retry-After": "45"}, [46] * 3),
+        (429, {"Retry-After": "45", "RateLimit": '"api";r=0;t=90'}, [91] * 3),
+        (429, {"Retry-After": "Thu, 01 Jan 1970 00:02:00 GMT"}, [21] * 3),
+        (429, {"Retry-After": "Thu, 01 Jan 1970 00:00:00 GMT"}, [1] * 3),
+        (503, {"Retry-After": "45"}, [46] * 3),
+        (503, {"Retry-After": "soon"}, [1, 4, 10]),
+    ],
+)
+def test_the_headers_set_the_waits(hub, tmp_path, monkeypatch, status, headers, waits):
+    monkeypatch.setattr("polarkit.storage.hub_faults.time", lambda: 100)
+    hub.fail("repos/create", status, times=3, headers=headers)
+    upload.check_push(flags(), tmp_path / "new")
+    assert hub.waits == waits
+
+
+def test_a_limit_that_lasts_an_hour_is_reported_and_not_waited_for(hub, run):
+    hub.use_up_rate_limit("/commit/", 3500)
+    with pytest.raises(UserError, match=r"rate limit\. Try again in 59 minutes\. Everything is saved"):
+        upload.push(flags(), run)
+    assert hub.waits == []
+
+
+@pytest.mark.parametrize("step", ["validate-yaml", "repos/create", "models/.*/commit"])
+def test_a_gateways_web_page_gives_one_message(hub, run, step):
+    hub.fail(step, 502)
+    with pytest.raises(UserError, match=r"^The Hub answered 502 for alice/run\. The fault is on its side"):
+        upload.push(flags(), run)
+    assert hub.waits
+
+
+def test_a_web_page_in_the_clients_own_check_of_the_card_is_retried(hub, run, monkeypatch):
+    create = hub.handler.create
+
+    # polarkit checks the cards before it creates a repo, and the client does so again at each commit.
+    def create_and_break(handler):
+        if not hub.faults:
+            hub.fail("validate-yaml", 502, times=1)
+        return create(handler)
+
+    monkeypatch.setattr(hub.handler, "create", create_and_break)
+    upload.push(flags(), run)
+    assert hub.waits == [1]
+    assert_hub_has(run)
+
+
+def test_a_login_page_in_the_hubs_place_gives_one_message(hub, run):
+    hub.fail("", 200)
+    with pytest.raises(UserError, match=r"web page.*proxy"):
+        upload.check_push(flags(), run)
+
+
+def test_a_local_file_that_is_no_json_is_not_blamed_on_the_hub():
+    with pytest.raises(json.JSONDecodeError), hub_errors("alice/run"):
+        json.loads("<html>")
 
 
 @pytest.mark.parametrize("step", ["GET /api/models", "/resolve/", "/datasets/"])

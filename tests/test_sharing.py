@@ -210,3 +210,11 @@ def test_a_run_of_an_earlier_release_is_pushed_though_its_data_is_now_read_other
     (tmp_path / "run" / "run.json").write_text(json.dumps(record | {"versions": {"polarkit": "0.2.0"}}))
     run(train, *command, *push_as("run"))
     assert polarkit.load("alice/run").predict(TEXTS) == polarkit.load(tmp_path / "run").predict(TEXTS)
+
+
+def test_a_card_that_the_hub_would_refuse_stops_auto_before_training(hub, home, tmp_path, monkeypatch):
+    monkeypatch.setattr("hub_server.language_codes", set)
+    command = ["--labels", "polarization", "--data", home / "data", "--model", "auto", "--backbone", home / "backbone"]
+    with pytest.raises(SystemExit, match=r'"language" .* is not valid.*Train without --push_to_hub'):
+        run(train, *command, "--output_dir", tmp_path / "run", *push_as("run"))
+    assert not (tmp_path / "run").exists() and not hub.repos

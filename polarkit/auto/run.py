@@ -53,7 +53,7 @@ def make_auto(config: TrainConfig, output_dir: Path, finish_run: FinishRun, star
     if config.dry_run:
         return
 
-    check_push(config, out.path)
+    check_push(config, out.path, corpus)
     if not only_push:
         with out.claimed(settings, config.overwrite_output_dir, left_at_default(config)):
             # A sealed draft is a whole ensemble that an interruption kept from being moved into place.

@@ -1,7 +1,8 @@
 """The README.md of a run, an ensemble or a probability dataset. The prose is in `templates/*_card.md`."""
 
+import functools
 import json
-import re
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from huggingface_hub import DatasetCardData, EvalResult, ModelCardData
 
 from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.data.preparation import NOISE
-from polarkit.data.probabilities import POOLED
+from polarkit.data.probabilities import POOLED, SPLITS
 from polarkit.evaluation.metrics import Scores, metric_name
 from polarkit.models.runs import Run
 from polarkit.registry import ENSEMBLE_METHODS, MODEL_KINDS
@@ -36,9 +37,8 @@ def write_run_card(draft: Path, run: Run, metrics: Metrics, root_metrics: Metric
     kind, terms = MODEL_KINDS[run.kind], terms_of(run.data)
     # The Hub shows these scores beside the model that its own widget and snippets load.
     shown = (root_metrics if kind.opens_in_pipeline else None) or metrics
-    header = _header(run.task, run.languages, terms, shown)
+    header = _header(run.task, run.languages, terms, shown, run.base_model)
     header.library_name = "transformers" if kind.opens_in_pipeline else "polarkit"
-    header.base_model = run.base_model and run.base_model.partition("@")[0]
     values = {"run": run, "kind": kind, "root_metrics": root_metrics, "noise": NOISE}
     _write(draft, "run_card.md", header, run.task, run.languages, terms, metrics, values)
 
@@ -48,9 +48,8 @@ def write_export_card(
 ) -> None:
     """`tokenizers` has the ending of each tokenizer's file and inputs."""
     terms = terms_of(run.data)
-    header = _header(run.task, run.languages, terms, metrics)
+    header = _header(run.task, run.languages, terms, metrics, run.base_model)
     header.library_name = "onnx"
-    header.base_model = run.base_model and run.base_model.partition("@")[0]
     values = {"run": run, "kind": MODEL_KINDS[run.kind], "inputs": inputs, "tokenizers": tokenizers, "int8": int8}
     _write(draft, "export_card.md", header, run.task, run.languages, terms, metrics, values)
 
@@ -71,15 +70,15 @@ def card_for_hub(card: str, repo_id: str) -> str:
 
 def dataset_card(model_id: str, dataset_id: str, record: dict[str, Any], splits: Sequence[str]) -> str:
     task, terms = Task.from_json(record["task_definition"]), terms_of(record)
-    files = [{"split": split, "path": f"{split}.parquet"} for split in splits]
-    header = DatasetCardData(
-        license=_hub_licence(terms),
-        tags=["polarkit"],
-        task_categories=["text-classification"],
-        configs=[{"config_name": "default", "data_files": files}],
-    )
     ids = {"model_id": model_id, "dataset_id": dataset_id}
-    return render("dataset_card.md", header=header.to_yaml(), task=task, terms=terms, **ids)
+    return render("dataset_card.md", header=_dataset_header(terms, splits).to_yaml(), task=task, terms=terms, **ids)
+
+
+def planned_cards(task: Task, languages: Sequence[str], terms: Terms, base_model: str | None) -> tuple[str, str]:
+    """The metadata of the model's and the dataset's cards, as far as it is known before training."""
+    metrics = {"validation": {subtask.name: {"score": 0.5} for subtask in task.subtasks}}
+    model, dataset = _header(task, languages, terms, metrics, base_model), _dataset_header(terms, SPLITS)
+    return f"---\n{model.to_yaml()}\n---\n", f"---\n{dataset.to_yaml()}\n---\n"
 
 
 def _write(
@@ -108,7 +107,9 @@ def _write(
     (draft / "README.md").write_text(card, encoding="utf-8")
 
 
-def _header(task: Task, languages: Sequence[str], terms: Terms, metrics: Metrics) -> ModelCardData:
+def _header(
+    task: Task, languages: Sequence[str], terms: Terms, metrics: Metrics, base_model: str | None = None
+) -> ModelCardData:
     results = [
         EvalResult(
             task_type="text-classification",
@@ -121,9 +122,10 @@ def _header(task: Task, languages: Sequence[str], terms: Terms, metrics: Metrics
             metric_value=round(scores["score"], 4),
         )
         for (subtask, split), scores in _columns(task, metrics).items()
+        if math.isfinite(scores["score"])
     ]
-    # The Hub refuses a card with a language that is not an ISO 639 code.
-    codes = [lang for lang in languages if re.fullmatch("[a-z]{2,3}", lang) and lang != UNKNOWN_LANGUAGE]
+    # The Hub refuses a card with a language that is not an ISO 639 code, such as jp. The text still names it.
+    codes = [lang for lang in languages if lang != UNKNOWN_LANGUAGE and lang in _iso_codes()]
     return ModelCardData(
         model_name=f"Text classifier: {task.name}" if task.shared_task else "Text classifier",
         pipeline_tag="text-classification",
@@ -131,7 +133,35 @@ def _header(task: Task, languages: Sequence[str], terms: Terms, metrics: Metrics
         license=_hub_licence(terms),
         tags=["polarkit", *([task.name] if task.shared_task else [])],
         eval_results=results or None,
+        base_model=base_model and base_model.partition("@")[0],
     )
+
+
+def _dataset_header(terms: Terms, splits: Sequence[str]) -> DatasetCardData:
+    files = [{"split": split, "path": f"{split}.parquet"} for split in splits]
+    return DatasetCardData(
+        license=_hub_licence(terms),
+        tags=["polarkit"],
+        task_categories=["text-classification"],
+        configs=[{"config_name": "default", "data_files": files}],
+    )
+
+
+@functools.cache
+def _iso_codes() -> set[str]:
+    """Those of ISO 639-1 and 639-3. A valid language tag may also be retired, private or a family's."""
+    from langcodes import Language
+    from langcodes.registry_parser import parse_registry
+
+    codes = {
+        entry["Subtag"]
+        for entry in parse_registry()
+        if entry["Type"] == "language"
+        and "Deprecated" not in entry
+        and entry.get("Scope") not in ("collection", "private-use")
+    }
+    # The registry has only the shorter of a language's two codes.
+    return codes | {Language.get(code, normalize=False).to_alpha3() for code in codes if len(code) == 2}
 
 
 def _hub_licence(terms: Terms) -> str | None:

@@ -4,25 +4,20 @@ import contextlib
 import functools
 import re
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from polarkit.errors import UserError
 from polarkit.storage.files import content_hash, read_json
+from polarkit.storage.hub_faults import hub_errors, retrying
 from polarkit.storage.output_folder import WORK_FOLDER
 from polarkit.storage.records import RECORDS, record_path
-
-T = TypeVar("T")
 
 # In both repos of a push. The model's copy pins the dataset's commit. load_dataset passes over hidden files.
 PAIRING = ".pairing.json"
 DATASET_SUFFIX = "-probabilities"
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?", re.ASCII)
-# Seconds before each new attempt, after a fault that may pass.
-RETRY_WAITS = (1.0, 4.0, 10.0)
 
 
 @dataclass(frozen=True)
@@ -130,76 +125,3 @@ def _download(ref: str, repo_type: str, patterns: list[str] | None = None, progr
     with hub_errors(ref), disable_progress_bars() if patterns and not progress else contextlib.nullcontext():
         folder = Path(retrying(fetch))
     return Source(folder, repo_id, folder.name)
-
-
-def retrying(action: Callable[[], T]) -> T:
-    """Repeat an action after a rate limit, a server fault or a broken connection. The client does so for few."""
-    for wait in RETRY_WAITS:
-        try:
-            return action()
-        except Exception as error:
-            if not any(_may_pass(cause) for cause in _causes(error)):
-                raise
-        time.sleep(wait)
-    return action()
-
-
-@contextlib.contextmanager
-def hub_errors(ref: str, then: str = "") -> Iterator[None]:
-    """Turn a fault of the Hub into one message, however the libraries in between have wrapped it."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:
-        # The innermost cause says most.
-        message = next(filter(None, (_explain(cause, ref) for cause in reversed(_causes(error)))), None)
-        if message is None:
-            raise
-        raise UserError(f"{message} {then}".strip()) from None
-
-
-def _causes(error: BaseException) -> list[BaseException]:
-    return [error, *_causes(error.__cause__)] if error.__cause__ else [error]
-
-
-def _may_pass(error: BaseException) -> bool:
-    from huggingface_hub.errors import HfHubHTTPError, HTTPError
-
-    if isinstance(error, HfHubHTTPError):
-        return error.response.status_code == 429 or error.response.status_code >= 500
-    # With no connection at all, the user is offline and should hear so at once.
-    return isinstance(error, HTTPError) and type(error).__name__ in ("RemoteProtocolError", "ReadError", "WriteError")
-
-
-def _explain(error: BaseException, ref: str) -> str | None:
-    from huggingface_hub import errors
-
-    login = "log in with `hf auth login` or set HF_TOKEN"
-    if isinstance(error, errors.HFValidationError):
-        return f"{ref} is neither a folder nor a valid Hub id. {error}"
-    if isinstance(error, errors.RevisionNotFoundError):
-        return f"{ref} names a revision that the Hub does not have. Use a branch, a tag or a commit of that repo."
-    if isinstance(error, errors.GatedRepoError):
-        return f"{ref} is gated. Accept its terms on its Hub page, and {login}."
-    if isinstance(error, errors.RepositoryNotFoundError):
-        return (
-            f"{ref} is neither a local path nor a Hub repo that you can see. Check the name. If it is private, {login}."
-        )
-    if isinstance(error, errors.HfHubHTTPError):
-        status = error.response.status_code
-        remedy = {
-            401: f"It did not accept your token: {login}.",
-            403: "Your token lacks the permission. Check the user name, and use a token with access to that repo.",
-            412: "Someone else pushed to it at the same moment.",
-            429: "You have reached its rate limit. Wait a few minutes and try again.",
-        }.get(status, "The fault is on its side. Try again later." if status >= 500 else error.server_message or "")
-        return f"The Hub answered {status} for {ref}. {remedy}"
-    # httpx's own status error is the cause of each HfHubHTTPError, and says less.
-    if isinstance(error, errors.HTTPError) and not hasattr(error, "response"):
-        return f"The connection to the Hub failed for {ref} ({error}). Check the network and try again."
-    if isinstance(error, errors.OfflineModeIsEnabled):
-        return f"{ref} needs the Hub, and HF_HUB_OFFLINE is set. Check the name, or unset that."
-    if isinstance(error, errors.LocalEntryNotFoundError):
-        return f"{ref} is neither a local path nor in the cache, and the Hub is out of reach. Is HF_HUB_OFFLINE set?"
-    return None

@@ -40,7 +40,7 @@ def write_records(
         preparation=config.text_preparation,
         languages=sorted(set(corpus.train.langs)),
         flags={**plan.flags(), "precision": precision},
-        base_model=next((backbone.hub_id for backbone in plan.backbones), None),
+        base_model=plan.base_model,
         data={
             "fingerprint": plan.fingerprint,
             "rows": {name: len(getattr(corpus, name)) for name in SPLITS},

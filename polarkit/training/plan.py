@@ -116,6 +116,11 @@ class TrainingPlan:
         texts.langs[unnamed] = self.identifier.identify(texts.texts[unnamed])[0]
         self.corpus = replace(self.corpus, extra=concatenate([extra, texts]) if extra else texts)
 
+    @property
+    def base_model(self) -> str | None:
+        """The backbone's Hub id. A local path means nothing to those who get the run."""
+        return next((backbone.hub_id for backbone in self.backbones), None)
+
     @cached_property
     def identifier(self) -> Identifier:
         return Identifier.fit(self.corpus.train)
