@@ -224,6 +224,7 @@ def submit(args: argparse.Namespace, predictor: Predictor, chunks: Chunks) -> li
 
 
 @command
+@distributed.noting_failure()
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     check_flags(args)

@@ -78,7 +78,7 @@ def train_network(
 
     # Where every batch has the same shape, a GPU replays `take_step` as a CUDA graph.
     stepping = (
-        replaying(take_step, trainer.model, optimizer)
+        replaying(take_step, trainer.model.base_model, optimizer)
         if batch_source.static_shapes
         else contextlib.nullcontext(take_step)
     )
@@ -219,6 +219,7 @@ def checked_plan(config: TrainConfig) -> TrainingPlan:
     return plan
 
 
+@distributed.noting_failure()
 def make_run(config: TrainConfig, output_dir: Path) -> None:
     from polarkit.reports.terminal import score_table
     from polarkit.storage.files import read_json
@@ -240,7 +241,7 @@ def make_run(config: TrainConfig, output_dir: Path) -> None:
     plan = checked_plan(config)
     if only_push:
         require_same_run(config, plan, workspace)
-    distributed.on_main(check_push, config, workspace.path)
+    distributed.on_main(check_push, config, workspace.path, plan.corpus, plan.base_model)
     if not only_push:
         finish_run(plan, workspace)
     if distributed.is_main():

@@ -1,6 +1,5 @@
-# Several GPUs with bf16. Give their number with --num_processes.
+# Several GPUs, in bf16 if they have that, and otherwise in fp16. Give their number with --num_processes.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
-mixed_precision: bf16
 num_machines: 1
 num_processes: 2

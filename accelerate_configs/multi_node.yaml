@@ -1,7 +1,6 @@
 # Two machines of eight GPUs. On each, add --machine_rank N and the first one's --main_process_ip.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
-mixed_precision: bf16
 num_machines: 2
 num_processes: 16
 machine_rank: 0

@@ -4,15 +4,19 @@ import atexit
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
+from polarkit.errors import UserError
+
 # Read at the very start, since the launcher may be killed while the data loads.
 LAUNCHER = os.getppid()
 _ALONE = ContextVar("alone", default=False)
+_FAILED = threading.Event()
 
 
 def process_count() -> int:
@@ -59,12 +63,33 @@ def init_distributed() -> Any:
 
     # Unlike Accelerator, PartialState overlooks the launcher's `use_cpu`.
     asked = parse_flag_from_env("ACCELERATE_USE_CPU")
+    neighbours, cards = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
+    if not asked and torch.cuda.is_available() and neighbours > cards:
+        raise UserError(f"{neighbours} processes can't share {cards} GPU{'s' * (cards > 1)}. Lower --num_processes.")
     joined = torch.distributed.is_available() and torch.distributed.is_initialized()
     state = PartialState(cpu=asked or (process_count() > 1 and not torch.cuda.is_available()))
     if process_count() > 1 and not joined:
-        # The group's threads abort the process if they are still at work when the interpreter shuts down.
-        atexit.register(state.destroy_process_group)
+        atexit.register(_leave_group, state)
     return state
+
+
+def _leave_group(state: Any) -> None:
+    """gloo's threads abort the process if they are still at work when the interpreter shuts down.
+
+    NCCL would wait here for processes that are themselves waiting for this one, and the launcher would stop none.
+    """
+    if not (_FAILED.is_set() and state.backend == "nccl"):
+        state.destroy_process_group()
+
+
+@contextlib.contextmanager
+def noting_failure() -> Iterator[None]:
+    """For work that the processes share, in which one may fail alone."""
+    try:
+        yield
+    except BaseException:
+        _FAILED.set()
+        raise
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from polarkit.data.preparation import noise_for_re
 from polarkit.ensembling.ensembles import Ensemble
 from polarkit.errors import UserError
 from polarkit.models.neural.tokens import Encoder
-from polarkit.models.portable.runtime import MODEL_FILE, require_packages
+from polarkit.models.portable.sessions import MODEL_FILE, require_packages
 from polarkit.models.runs import Run
 from polarkit.registry import MODEL_KINDS
 from polarkit.reports.cards import write_export_card

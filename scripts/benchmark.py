@@ -18,7 +18,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -36,11 +36,20 @@ from polarkit.settings.values import COUNT  # noqa: E402
 LABELS = ("a", "b", "c", "d", "e")
 MAX_LENGTH = 256
 PRELOADED = ["torch", "torch._dynamo", "transformers.trainer", "transformers.pipelines", "peft"]
-# mDeBERTa-v3-base's shape. It borrows the tokenizer of --model, since only its speed matters here.
-DEBERTA = {
-    "hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "intermediate_size": 3072,
-    "relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"], "share_att_key": True,
-    "norm_rel_ebd": "layer_norm", "position_biased_input": False, "pooler_hidden_size": 768,
+# The shapes of mDeBERTa-v3-base, mmBERT-base and Qwen3-1.7B. Only their speed matters here, so they get random weights
+# and the tokenizer of --model.
+BASE = {"hidden_size": 768, "num_attention_heads": 12}
+ARCHITECTURES: dict[str, dict[str, Any]] = {
+    "deberta-v2": BASE | {
+        "num_hidden_layers": 12, "intermediate_size": 3072, "relative_attention": True, "position_buckets": 256,
+        "pos_att_type": ["p2c", "c2p"], "share_att_key": True, "norm_rel_ebd": "layer_norm",
+        "position_biased_input": False, "pooler_hidden_size": 768,
+    },
+    "modernbert": BASE | {"num_hidden_layers": 22, "intermediate_size": 1152, "classifier_pooling": "mean"},
+    "qwen3": {
+        "hidden_size": 2048, "num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8,
+        "intermediate_size": 6144, "dtype": "bfloat16", "use_cache": False,
+    },
 }  # fmt: skip
 
 
@@ -52,7 +61,8 @@ class Case:
     batch: int | None
     long: bool = False
     lora: bool = False
-    deberta: bool = False
+    # One of ARCHITECTURES, in the place of --model.
+    architecture: str | None = None
     # A linear head on the frozen model.
     probe: bool = False
 
@@ -62,7 +72,9 @@ CASES = {
     "train-115": Case(115),
     "train-long": Case(16, long=True),
     "lora": Case(32, lora=True),
-    "deberta": Case(32, deberta=True),
+    "deberta": Case(32, architecture="deberta-v2"),
+    "modernbert": Case(32, architecture="modernbert"),
+    "decoder": Case(32, lora=True, architecture="qwen3"),
     "predict": Case(None),
     "predict-long": Case(None, long=True),
     "probe": Case(None, probe=True),
@@ -150,8 +162,8 @@ def trainer(work: Work, tuned: bool = False, **options: Any) -> tuple[float, flo
         import peft
 
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", r=16, target_modules="all-linear"))
-    # From 200 batches up, Trainer sorts 50 at a time, as on a whole corpus. A GPU's timed steps span such a round.
-    count = batch * max(work.steps, 200 * work.gpu)
+    # From 200 batches up, Trainer sorts 50 at a time, as on a whole corpus. That needs timed steps that span a round.
+    count = batch * max(work.steps, 200 * (work.steps - work.warm_up >= 50))
     encoded = tokenizer(work.texts[:count], truncation=True, max_length=MAX_LENGTH)["input_ids"]
     rows = [{"input_ids": encoded[row % len(encoded)], "labels": [1.0, 0, 0, 1, 0]} for row in range(count)]
     padding = transformers.DataCollatorWithPadding(tokenizer, pad_to_multiple_of=8 if tuned and work.gpu else None)
@@ -216,6 +228,35 @@ def pipeline(work: Work, batch: int = 1, by_length: bool = False, dtype: str = "
     return len(texts) / seconds, ready - start - seconds / 8
 
 
+def plain_loop(work: Work) -> tuple[float, float]:
+    """The stock model in fp16, on batches of like length, while a second thread tokenizes the next chunk."""
+    import torch
+    import transformers
+
+    start, run = time.perf_counter(), work.data / "run"
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(run, dtype="float16").cuda()
+    texts = distinct_texts(work.texts, max(8, work.rows // 4))
+
+    def batches(chunk: list[str]) -> list[Any]:
+        rows = sorted((own.ids for own in tokenizer.backend_tokenizer.encode_batch_fast(chunk)), key=len)
+        parts = (rows[first : first + 512] for first in range(0, len(rows), 512))
+        padded = ([row + [tokenizer.pad_token_id] * (len(part[-1]) - len(row)) for row in part] for part in parts)
+        return [torch.from_numpy(np.array(part)).pin_memory() for part in padded]
+
+    def score(chunks: list[list[str]]) -> None:
+        with torch.inference_mode(), ThreadPoolExecutor(1) as thread:
+            for chunk in thread.map(batches, chunks):
+                inputs = (ids.cuda(non_blocking=True) for ids in chunk)
+                torch.cat([model(ids, ids != tokenizer.pad_token_id).logits for ids in inputs]).sigmoid().cpu()
+
+    score([texts[:1024]])
+    ready = now(work.gpu)
+    score([texts[first : first + 16384] for first in range(0, len(texts), 16384)])
+    return len(texts) / (now(work.gpu) - ready), ready - start
+
+
 def our_probe(work: Work) -> tuple[float, float]:
     start, files = time.perf_counter(), ("--data", work.data / "input" / "many.csv", "--output_dir", work.data / "head")
     model = ("--model", "probe", "--backbone", work.model, "--overwrite_output_dir")
@@ -276,6 +317,7 @@ def contenders(case: Case, gpu: bool, bf16: bool, compile_peer: bool) -> dict[st
     if gpu:
         found["pipeline(), bf16, batches of 32"] = partial(pipeline, batch=32, dtype="bfloat16")
         found["pipeline(), bf16, sorted, 256"] = partial(pipeline, batch=256, by_length=True, dtype="bfloat16")
+        found["plain loop, fp16, sorted, 512"] = plain_loop
     else:
         found = {"pipeline()": pipeline, "pipeline(), sorted, 32": partial(pipeline, batch=32, by_length=True)}
         if bf16:
@@ -312,8 +354,11 @@ def measure_device() -> tuple[str, bool, bool, float]:
     return name, gpu, has_bf16(device), 2 * size**3 / np.diff(moments).min()
 
 
-def make_model(args: argparse.Namespace, folder: Path, deberta: bool, texts: list[str]) -> tuple[float, float]:
+def make_model(
+    args: argparse.Namespace, folder: Path, architecture: str | None, texts: list[str]
+) -> tuple[float, float]:
     """Save a classifier. Return the mean tokens in a text, and the weights outside its embeddings."""
+    import torch
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -321,23 +366,23 @@ def make_model(args: argparse.Namespace, folder: Path, deberta: bool, texts: lis
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     if not folder.exists():
         head = {"num_labels": len(LABELS), "problem_type": "multi_label_classification"}
-        config = transformers.AutoConfig.from_pretrained(args.model, **head)
-        if deberta:
-            config = transformers.DebertaV2Config(
-                vocab_size=config.vocab_size, pad_token_id=tokenizer.pad_token_id, **DEBERTA, **head
-            )
+        config = transformers.AutoConfig.from_pretrained(args.model, dtype="float32", **head)
+        if architecture:
+            ids = {"vocab_size": config.vocab_size, "pad_token_id": tokenizer.pad_token_id}
+            config = transformers.AutoConfig.for_model(architecture, **ARCHITECTURES[architecture], **ids, **head)
         auto = transformers.AutoModelForSequenceClassification
-        model = (
-            auto.from_config(config)
-            if args.random_weights or deberta
-            else auto.from_pretrained(args.model, config=config)
-        )
-        model.float().save_pretrained(folder)
+        if args.random_weights or architecture:
+            with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+                model = auto.from_config(config)
+        else:
+            model = auto.from_pretrained(args.model, config=config, dtype="float32")
+        model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
     config = transformers.AutoConfig.from_pretrained(folder)
     lengths = [len(ids) for ids in tokenizer(texts[:20000], truncation=True, max_length=MAX_LENGTH)["input_ids"]]
-    weights = config.num_hidden_layers * config.hidden_size * (4 * config.hidden_size + 2 * config.intermediate_size)
-    return float(np.mean(lengths)), weights
+    with torch.device("meta"):
+        parts = transformers.AutoModelForSequenceClassification.from_config(config).modules()
+    return float(np.mean(lengths)), sum(part.weight.numel() for part in parts if isinstance(part, torch.nn.Linear))
 
 
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -369,9 +414,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             (data / "input").mkdir(parents=True, exist_ok=True)
             write_rows(data / "train.csv", texts, labelled=True)
             write_rows(data / "validation.csv", texts[:8], labelled=True)
-            model = Path(scratch, "deberta" if case.deberta else "model")
+            model = Path(scratch, case.architecture or "model")
             if (model, data) not in sizes:
-                sizes[model, data] = apart(make_model, args, model, case.deberta, texts)
+                sizes[model, data] = apart(make_model, args, model, case.architecture, texts)
             mean_tokens, weights = sizes[model, data]
             rows = max(1, (args.rows or (1_000_000 if gpu else 8000)) // (16 if case.long else 1))
             if case.probe:

@@ -7,12 +7,23 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 requirements=${1:-requirements.txt}
 
+# torch has no wheels for these.
+case "$(uname -sm) $(sw_vers -productVersion 2>/dev/null || true)" in
+"Darwin x86_64"* | "Darwin arm64 1"[1-3].* | MINGW* | MSYS* | CYGWIN*)
+    echo "error: polarkit needs Linux, Windows with WSL, or macOS 14 or later on Apple silicon." >&2
+    exit 1
+    ;;
+esac
+
 if [[ ! -x .venv/bin/pip ]]; then
-    if ! "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+    python=${PYTHON:-python3}
+    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
         echo "error: polarkit needs Python 3.11 or later. Name one, as in PYTHON=python3.12." >&2
         exit 1
     fi
-    "${PYTHON:-python3}" -m venv .venv
+    "$python" -m venv --without-pip .venv
+    # Colab's Python has pip but no ensurepip. Some others have only ensurepip.
+    .venv/bin/python -m ensurepip --default-pip &>/dev/null || "$python" -m pip --python .venv/bin/python install --quiet pip
 fi
 
 # The stamp is written last, so an interrupted install is taken up again.

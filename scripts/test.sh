@@ -11,6 +11,9 @@ if [[ -z $(type -P chromium chromium-browser google-chrome) ]]; then
 fi &
 # The two installs go side by side.
 scripts/install.sh requirements-dev.txt
+# Saved models must give the same scores there. The tests put this folder first on the path of a process of its own.
+[[ -d .venv/transformers-4 ]] || .venv/bin/python -m pip install --quiet --disable-pip-version-check --no-deps \
+    --target .venv/transformers-4 transformers==4.57.6 huggingface-hub==0.36.2 tokenizers==0.22.2
 wait
 export PATH=$PWD/.venv/bin:$PATH
 

@@ -44,7 +44,7 @@ def load_translator(args: argparse.Namespace) -> tuple[Any, Any]:
     import torch
     from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
 
-    from polarkit.storage.hub import hub_errors
+    from polarkit.storage.hub_faults import hub_errors
 
     with hub_errors(args.model):
         if not AutoConfig.from_pretrained(args.model, trust_remote_code=False).is_encoder_decoder:

@@ -21,8 +21,6 @@ import pytest
 import yaml
 from langcodes.data_dicts import LANGUAGE_ALPHA3
 
-from polarkit.reports.cards import HUB_LICENCES
-
 # token: (user, whether it may write)
 TOKENS = {"hf_alice_write": ("alice", True), "hf_alice_read": ("alice", False), "hf_bob_write": ("bob", True)}
 REPO = r"(?P<name>[^/]+/[^/]+?)"
@@ -119,6 +117,9 @@ def language_codes():
 
 
 def card_errors(card):
+    # This plugin is loaded before conftest.py has given the Hub's client its settings.
+    from polarkit.reports.cards import HUB_LICENCES
+
     header = re.match(r"\s*---\r?\n(.*?)\r?\n---", card, re.DOTALL)
     try:
         fields = (header and yaml.safe_load(header[1])) or {}

@@ -16,7 +16,6 @@ from polarkit.auto import lineup, members
 from polarkit.auto.costs import Cost
 from polarkit.data.posts import Posts
 from polarkit.models.neural import features
-from polarkit.models.neural.pooling import Pooler
 from polarkit.tasks import custom_task
 from polarkit.training.learning_curve import advice, half_of, measure_gain
 
@@ -99,15 +98,15 @@ def test_it_and_a_single_run_replace_each_other_only_when_asked(job, finished, t
 
 
 def test_a_backbone_that_turns_out_too_slow_makes_way_for_the_next(job, tmp_path, monkeypatch):
-    slow, compute, late = tiny_backbone(tmp_path / "slow", hidden_size=16), Pooler.features, [0.0]
+    slow, compute, late = tiny_backbone(tmp_path / "slow", hidden_size=16), features.text_outputs, [0.0]
 
-    def timed(pooler, tokens):
-        late[0] += 100 * (pooler.backend.network.model.config.hidden_size == 16)
-        return compute(pooler, tokens)
+    def timed(backend, tokens):
+        late[0] += 100 * (backend.network.model.config.hidden_size == 16)
+        return compute(backend, tokens)
 
     for module in (members, features, deadline):
         monkeypatch.setattr(module, "monotonic", lambda: monotonic() + late[0])
-    monkeypatch.setattr(Pooler, "features", timed)
+    monkeypatch.setattr(features, "text_outputs", timed)
     monkeypatch.setattr(features, "ROWS_A_FILE", 10)
     monkeypatch.setattr(lineup, "MPNET", str(slow))
     monkeypatch.setattr(lineup, "MINILM", str(job["backbone"]))

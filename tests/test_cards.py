@@ -13,6 +13,7 @@ from markdown_it import MarkdownIt
 from polarkit.models.runs import Run
 from polarkit.reports.cards import MODEL_LINE, card_for_hub, write_run_card
 from polarkit.reports.rendering import escape_markdown
+from polarkit.storage.files import write_json
 from polarkit.tasks import TASKS, custom_task
 
 render = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render
@@ -25,6 +26,8 @@ def scores(value):
 
 
 def card_of(folder, run, metrics=None, root_metrics=None):
+    write_json(folder / "config.json", {"model_type": "bert", "dtype": "float32", "transformers_version": "5.17.0"})
+    (folder / "tokenizer.json").touch()
     write_run_card(folder, run, metrics or {}, root_metrics)
     return ModelCard.load(folder / "README.md")
 

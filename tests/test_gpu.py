@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from running import losses, predicted, probabilities, read, stored, trained, weight_gap
+from running import flags, losses, predicted, probabilities, python, read, stored, trained, weight_gap
 from tiny import polar_folder, tiny_backbone
 
 from polarkit.errors import UserError
@@ -24,18 +24,18 @@ def job(tmp_path_factory):
     return {**options, "max_steps": 40, "logging_steps": 1, "tokens_per_step": 256}
 
 
-@pytest.mark.parametrize("width", [32, 64])
+@pytest.mark.parametrize(("family", "width"), [("bert", 32), ("bert", 64), ("llama", 128), ("gemma3_text", 256)])
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.bfloat16, 0.01), (torch.float16, 0.002)])
-def test_the_kernel_matches_attention_in_fp32(width, dtype, limit):
-    from transformers import BertConfig
+def test_the_kernel_matches_attention_in_fp32(family, width, dtype, limit):
+    from transformers import AutoConfig
 
-    batcher = Batcher(BertConfig(hidden_size=2 * width, num_attention_heads=2), 0, 4096, packed=True)
+    config = AutoConfig.for_model(family, hidden_size=2 * width, num_attention_heads=2)
+    batcher = Batcher(config, 0, 4096, packed=True)
     assert attention.kernel_error(batcher, CUDA, dtype) < limit
 
 
 def test_the_kernels_dropout_is_fair_and_repeats_in_the_backward_pass():
-    from polarkit.models.fast.attention_kernel import attend
-
+    attend = attention.attend
     bounds = torch.tensor([[0] * 40 + [40] * 24, [40] * 40 + [64] * 24], dtype=torch.int32, device=CUDA)
     together = bounds[0, :, None] == bounds[0]
     *inputs, slope = torch.randn(4, 64, 16, 64, device=CUDA, dtype=torch.float16)
@@ -71,6 +71,33 @@ def test_the_fast_path_follows_the_plain_loss_curve(job, tmp_path, capsys, optio
     assert ("CUDA graphs" in capsys.readouterr().err) == (not {"fp16", "gradient_checkpointing"} & set(options))
     plain = trained(tmp_path / "plain", **job | options | {"fp16": None}, no_fast_path=True, fp32=True)
     np.testing.assert_allclose(losses(fast), losses(plain), rtol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("family", "lora"), [("modernbert", None), ("gemma3", None), ("gemma3", True), ("qwen3", True), ("phi3", True)]
+)
+def test_modernbert_and_the_decoders_follow_the_plain_loss_curve(job, tmp_path, capsys, family, lora):
+    options = job | {"model": tiny_backbone(tmp_path / "model", family, dropout=0.0), "lora": lora, "max_steps": 20}
+    fast = trained(tmp_path / "fast", **options)
+    assert "packed batches, CUDA graphs" in capsys.readouterr().err
+    plain = trained(tmp_path / "plain", **options, no_fast_path=True, fp32=True)
+    np.testing.assert_allclose(losses(fast), losses(plain), rtol=0.02)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_large_model_is_predicted_in_the_precision_that_it_was_saved_in(job, tmp_path, monkeypatch, precision):
+    monkeypatch.setattr("polarkit.training.memory.LARGE", 0)
+    options = job | {"model": tiny_backbone(tmp_path / "model", "qwen3"), "lora": True, precision: True}
+    run = trained(tmp_path / "run", **options)
+    assert read(run, "config")["dtype"] == {"bf16": "bfloat16", "fp16": "float16"}[precision]
+    np.testing.assert_allclose(
+        probabilities(predicted(run, job["data"] / "test")), probabilities(stored(run)), atol=1e-6
+    )
+
+
+def test_the_config_for_cpu_processes_leaves_the_gpu_alone(job, tmp_path):
+    launch = ["-m", "accelerate.commands.launch", "--config_file", "accelerate_configs/multi_cpu.yaml", "train.py"]
+    assert "on 2 x cpu" in python(*launch, *flags(**job | {"max_steps": 2}, output_dir=tmp_path / "run")).stderr
 
 
 def test_the_fused_optimizer_steps_pass_their_checks():

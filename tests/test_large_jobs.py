@@ -104,7 +104,7 @@ def test_a_probe_computes_the_features_of_each_distinct_text_once(job, tmp_path,
     posts = pd.read_csv(job["data"] / "train" / "eng.csv")[["text", "polarization"]]
     pd.concat([posts] * 3).to_csv(tmp_path / "posts.csv", index=False)
     sizes, run = [], TorchBackend._run
-    monkeypatch.setattr(TorchBackend, "_run", lambda own, batch: sizes.append(len(batch["firsts"])) or run(own, batch))
+    monkeypatch.setattr(TorchBackend, "_run", lambda own, batch: sizes.append(len(batch["pooled"])) or run(own, batch))
     trained(tmp_path / "run", data=tmp_path / "posts.csv", labels="polarization", model="probe", backbone=job["model"])
     # And those of the label's name.
     assert sum(sizes) == posts.text.nunique() + 1

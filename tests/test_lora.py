@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from running import python, read, scores, stored, texts_of, trained
+from running import losses, python, read, scores, stored, texts_of, trained
 from safetensors.numpy import load_file
 from tiny import polar_folder, tiny_backbone
 
@@ -47,6 +47,14 @@ def test_the_adapter_the_merged_model_and_pipeline_agree_in_a_new_process(data, 
         adapter = load_file(run / "adapter" / "adapter_model.safetensors")
         assert all(weight.any() for name, weight in adapter.items() if "lora_B" in name), base.name
         assert read(run / "adapter", "adapter_config")["base_model_name_or_path"] == base.name
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2", "gemma3"])
+def test_the_faster_adapter_takes_pefts_steps(data, tmp_path, family):
+    options = {"task": "polartype", "data": data, "model": tiny_backbone(tmp_path / "base", family, dropout=0.0)}
+    options |= {"max_steps": 8, "logging_steps": 1, "lora": True, "learning_rate": 0.01}
+    fast, plain = (trained(tmp_path / str(own), **options, no_fast_path=own) for own in (None, True))
+    np.testing.assert_allclose(losses(fast), losses(plain), rtol=1e-4)
 
 
 def test_a_backbone_stored_in_fp16_trains_in_full(tmp_path):

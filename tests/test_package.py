@@ -1,5 +1,8 @@
-"""polarkit as users install it, run outside the checkout. The dependencies are borrowed from this environment."""
+"""polarkit as users install it, run outside the checkout. It borrows only the packages that it declares."""
 
+import functools
+import importlib.metadata
+import io
 import shutil
 import subprocess
 import sys
@@ -11,6 +14,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import sentencepiece
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from tiny import tiny_backbone
@@ -46,12 +50,51 @@ def wheel(repository, tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
+def declared_packages():
+    """Those that `pip install .` would bring."""
+    wanted = [(text, "") for text in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]]
+    found = set()
+    while wanted:
+        text, extra = wanted.pop()
+        needed = Requirement(text)
+        if not needed.marker or needed.marker.evaluate({"extra": extra}):
+            for new in {(canonicalize_name(needed.name), own) for own in ("", *needed.extras)} - found:
+                found.add(new)
+                wanted += [(own, new[1]) for own in importlib.metadata.requires(new[0]) or ()]
+    return {name for name, _ in found}
+
+
+@functools.cache
+def borrowed_entries():
+    """The top files and folders of those packages, and of pip's and hatchling's."""
+    tools = {"pip", "hatchling", "pathspec", "pluggy", "trove-classifiers", "tomlkit"}
+    files = (file for name in declared_packages() | tools for file in importlib.metadata.files(name))
+    # Several packages share the folder google.
+    return {Path(*file.parts[: 2 if file.parts[0] == "google" else 1]) for file in files if file.parts[0] != ".."}
+
+
+def deberta_with_only_an_spm_file(folder):
+    """As mDeBERTa is published."""
+    tiny_backbone(folder, "deberta-v2", pad_token_id=0)
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").write_text('{"do_lower_case": false, "vocab_type": "spm"}')
+    model, texts = io.BytesIO(), pd.read_csv(ROOT / "examples" / "sample" / "train" / "eng.csv").text
+    special = {"pad_id": 0, "bos_id": 1, "eos_id": 2, "unk_id": 3}
+    special |= {"pad_piece": "[PAD]", "bos_piece": "[CLS]", "eos_piece": "[SEP]", "unk_piece": "[UNK]"}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts), model_writer=model, vocab_size=150, minloglevel=2, **special
+    )
+    (folder / "spm.model").write_bytes(model.getvalue())
+    return folder
+
+
 def install(requirement, folder):
     """Make an environment whose only polarkit is the installed one, and return its folder of commands."""
     venv.create(folder, symlinks=True)
     site = next(folder.glob("lib/*/site-packages"))
-    # Python reads no .pth file in a folder that is added this way, so the checkout stays out of reach.
-    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    for entry in borrowed_entries():
+        (site / entry).parent.mkdir(exist_ok=True)
+        (site / entry).symlink_to(sysconfig.get_path("purelib") / entry)
     call(folder / "bin" / "python", "-m", "pip", "install", *ALONE, "--no-compile", requirement, cwd=folder)
     return folder / "bin"
 
@@ -70,7 +113,8 @@ def test_an_installed_copy_trains_ensembles_and_predicts(source, repository, whe
     # Starting torch is most of this test's time, so only one install trains a network.
     if source == "wheel":
         launch = [commands / "python", "-m", "accelerate.commands.accelerate_cli", "launch", "-m", "polarkit.train"]
-        call(*launch, *data, "--model", tiny_backbone(tmp_path / "backbone"), "--max_steps", 8, cwd=work)
+        backbone = deberta_with_only_an_spm_file(tmp_path / "backbone")
+        call(*launch, *data, "--model", backbone, "--max_steps", 8, cwd=work)
     else:
         call(commands / "polarkit-train", *data, "--model", "tfidf", cwd=work)
     call(commands / "polarkit-ensemble", "run", "--method", "soft", "--output_dir", "both", cwd=work)

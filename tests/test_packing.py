@@ -1,5 +1,7 @@
 """Packed batches against the stock padded model."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -7,8 +9,9 @@ from tiny import tiny_backbone
 
 from polarkit.models.fast import cpu
 from polarkit.models.neural.backend import TorchBackend, load_model
-from polarkit.models.neural.batches import PACKABLE, Batcher, split_by_length, split_by_tokens
+from polarkit.models.neural.batches import Batcher, split_by_length, split_by_tokens
 from polarkit.models.neural.devices import to_device
+from polarkit.models.neural.families import BERT_FAMILY, PACKABLE
 from polarkit.models.neural.network import Network, choose_batcher
 from polarkit.models.neural.scoring import score_tokens
 from polarkit.models.neural.tokens import Tokens
@@ -29,32 +32,44 @@ def one_by_one(model, tokens):
     return torch.cat([model(input_ids=torch.from_numpy(ids)[None]).logits for ids in texts])
 
 
-@pytest.mark.parametrize("family", PACKABLE)
+VARIANTS = [
+    *((family, {}) for family in PACKABLE),
+    ("modernbert", {"classifier_pooling": "mean"}),
+    ("gemma3_text", {"use_bidirectional_attention": True}),
+    ("llama", {"is_causal": False}),
+    ("qwen3", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+]
+
+
+@pytest.mark.parametrize(("family", "changes"), VARIANTS, ids=str)
 @pytest.mark.parametrize("shape", [None, (32, 1400)])
-def test_packed_logits_and_gradients_equal_the_stock_padded_model(tmp_path, family, shape):
-    model = load_model(tiny_backbone(tmp_path, family, 0.0, initializer_range=0.2), num_labels=3).train()
+def test_packed_logits_and_gradients_equal_the_stock_padded_model(tmp_path, family, changes, shape):
+    backbone = tiny_backbone(tmp_path, family, 0.0, initializer_range=0.2, pad_token_id=1, **changes)
+    model = load_model(backbone, num_labels=3).train()
     tokens, slope = random_tokens(0), torch.randn(23, 3)
     padded = to_device(Batcher(model.config, 1, 4096).batch(tokens), CPU)
     packed = to_device(Batcher(model.config, 1, 4096, packed=True).batch(tokens, shape), CPU)
     stock, ours = model(**padded).logits, Network(model)(packed)["logits"][:23]
     torch.testing.assert_close(ours, stock, atol=1e-5, rtol=1e-4)
-    weights = list(model.parameters())
+    # The model still reads a padded batch.
+    torch.testing.assert_close(model(**padded).logits, stock)
+    weights = [weight for name, weight in model.named_parameters() if not re.search("vision|multi_modal", name)]
     for got, wanted in zip(*(torch.autograd.grad(logits, weights, slope) for logits in (ours, stock)), strict=True):
         torch.testing.assert_close(got, wanted, atol=2e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("family", ["bert", "deberta-v2", "modernbert"])
+@pytest.mark.parametrize("family", ["bert", "deberta-v2", "modernbert", "qwen3", "qwen3_5"])
 def test_a_text_scores_the_same_whatever_shares_its_batch(tmp_path, family):
     backbone = tiny_backbone(tmp_path, family, initializer_range=0.2, intermediate_size=cpu.ONEDNN_WIDTH)
     model = load_model(backbone, num_labels=3).eval()
     tokens = random_tokens(1).take(np.random.default_rng(0).permutation(23))
     wanted = one_by_one(model, tokens).sigmoid().detach()
     backend = TorchBackend.finished(model, 1, CPU, budget=200)
-    assert backend.batcher.packed == (family == "bert")
+    assert backend.batcher.packed == (family in ("bert", "modernbert", "qwen3"))
     np.testing.assert_allclose(score_tokens(backend, custom_task(("a", "b", "c")), tokens), wanted, atol=1e-5)
 
 
-@pytest.mark.parametrize("family", PACKABLE)
+@pytest.mark.parametrize("family", BERT_FAMILY)
 @pytest.mark.parametrize(("activation", "precision"), [("gelu", "fp32"), ("relu", "fp32"), ("gelu", "bf16")])
 def test_a_wide_model_scores_the_same_once_its_matrices_are_arranged(tmp_path, onednn, family, activation, precision):
     shape = {"hidden_size": cpu.ONEDNN_WIDTH, "hidden_act": activation, "initializer_range": 0.1}
@@ -64,8 +79,9 @@ def test_a_wide_model_scores_the_same_once_its_matrices_are_arranged(tmp_path, o
     np.testing.assert_allclose(prob, wanted, atol=1e-5 if precision == "fp32" else 0.02)
 
 
-def test_attention_with_dropout_on_a_cpu_is_still_attention(tmp_path):
-    model = load_model(tiny_backbone(tmp_path, "bert", 1e-9, initializer_range=0.2), num_labels=3)
+@pytest.mark.parametrize("family", ["bert", "modernbert", "gemma3_text"])
+def test_attention_with_dropout_on_a_cpu_is_still_attention(tmp_path, family):
+    model = load_model(tiny_backbone(tmp_path, family, 1e-9, initializer_range=0.2), num_labels=3)
     tokens = random_tokens(2)
     batcher = choose_batcher(model.config, 1, CPU, torch.float32, 4096, fast=True, training=True)
     wanted = one_by_one(model.eval(), tokens)

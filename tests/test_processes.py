@@ -19,6 +19,20 @@ threads = lambda: [name.read_text() for name in pathlib.Path("/proc/self/task").
 atexit.register(lambda: print(f"gloo threads left: {sum('gloo' in name for name in threads())}"))
 train.main()
 """
+FAILING_ALONE = """
+import os, accelerate, torch, train
+from polarkit.training.trainer import NetworkTrainer
+
+def fail(*_):
+    # From here on, the group behaves as NCCL's does.
+    accelerate.PartialState().backend = "nccl"
+    torch.distributed.destroy_process_group = lambda: print("rank 1 waits")
+    raise torch.OutOfMemoryError
+
+if os.environ["RANK"] == "1":
+    NetworkTrainer.seed_step = fail
+train.main()
+"""
 
 
 def launcher(config, *words):
@@ -62,6 +76,21 @@ def test_two_ranks_train_as_one_process_does(job, alone, tmp_path):
     done = two_ranks("train.py", *flags(**job, output_dir=tmp_path / "run"))
     assert "on 2 x cpu" in done.stderr
     assert_same_run(tmp_path / "run", alone)
+
+
+@pytest.mark.parametrize("family", ["xlnet", "gemma3"])
+def test_two_ranks_train_a_model_that_has_weights_which_no_text_reaches(job, tmp_path, family):
+    options = job | {"model": tiny_backbone(tmp_path / "model", family, 0.0), "mlm_weight": None, "max_steps": 3}
+    two_ranks("train.py", *flags(**options, output_dir=tmp_path / "run"))
+    np.testing.assert_allclose(losses(tmp_path / "run"), losses(trained(tmp_path / "alone", **options)), rtol=1e-4)
+
+
+def test_one_ranks_error_ends_the_job_though_leaving_the_group_would_wait_for_the_other(job, tmp_path):
+    (tmp_path / "failing.py").write_text(FAILING_ALONE)
+    done = two_ranks(
+        tmp_path / "failing.py", *flags(**job, output_dir=tmp_path / "run"), check=False, PYTHONPATH=str(ROOT)
+    )
+    assert done.returncode and "error: Out of memory" in done.stderr and "rank 1 waits" not in done.stdout
 
 
 def test_two_machines_train_as_one_process_does(job, alone, tmp_path):
@@ -132,7 +161,8 @@ def test_accelerate_reads_each_config_as_its_name_says(path):
     assert (config.distributed_type != "NO") == path.stem.startswith("multi")
     assert (config.num_machines > 1) == (path.stem == "multi_node")
     assert config.use_cpu == (path.stem == "cpu")
-    assert (config.mixed_precision == "fp16") == (path.stem == "t4")
+    assert config.mixed_precision == ("fp16" if path.stem == "t4" else None)
+    assert config.gpu_ids == ("-1,-1" if path.stem == "multi_cpu" else None)
 
 
 def test_a_probe_trains_in_the_main_process_and_predicts_in_all(job, tmp_path):

@@ -218,3 +218,12 @@ def test_a_card_that_the_hub_would_refuse_stops_auto_before_training(hub, home, 
     with pytest.raises(SystemExit, match=r'"language" .* is not valid.*Train without --push_to_hub'):
         run(train, *command, "--output_dir", tmp_path / "run", *push_as("run"))
     assert not (tmp_path / "run").exists() and not hub.repos
+
+
+def test_a_card_that_the_hub_would_refuse_stops_a_run_before_training(hub, home, tmp_path, monkeypatch):
+    hub.add("bob/encoder", {file.name: file.read_bytes() for file in (home / "backbone").iterdir()})
+    monkeypatch.setattr("hub_server.is_repo_id", lambda value: False)
+    command = ["--task", "polartype", "--data", home / "data", "--model", "bob/encoder"]
+    with pytest.raises(SystemExit, match=r'"base_model" with value "bob/encoder".*Train without --push_to_hub'):
+        run(train, *command, "--output_dir", tmp_path / "run", *push_as("run"))
+    assert not (tmp_path / "run").exists() and ("model", "alice/run") not in hub.repos

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from polarkit.models.neural.batches import layer_weights
 from polarkit.models.neural.devices import DTYPES, own_device, training_precision
+from polarkit.models.neural.families import layer_weights
 from polarkit.training.folds import scored_posts
 from polarkit.training.plan import TrainingPlan
 

@@ -48,14 +48,15 @@ class Loader:
 
             backend = Int8Backend(folder, self.encoders[key], pooled, self.budget)
         else:
-            from polarkit.models.neural.backend import TorchBackend, load_model
+            from polarkit.models.neural.backend import TorchBackend, load_for_scoring
             from polarkit.models.neural.devices import own_device
             from polarkit.models.neural.network import Network
             from polarkit.models.neural.pooling import MeanStates, load_body
 
-            model, network = (load_body(folder), MeanStates) if pooled else (load_model(folder), Network)
-            pad_id = self.encoders[key].pad_id
-            backend = TorchBackend.finished(model, pad_id, own_device(), precision, self.budget, network)
+            device, pad_id = own_device(), self.encoders[key].pad_id
+            model = load_body(folder) if pooled else load_for_scoring(folder, device, precision)
+            network = MeanStates if pooled else Network
+            backend = TorchBackend.finished(model, pad_id, device, precision, self.budget, network)
         self.networks.append(LoadedNetwork(backend, key))
         return self.networks[-1]
 

@@ -13,10 +13,12 @@ from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.data.preparation import NOISE
 from polarkit.data.probabilities import POOLED, SPLITS
 from polarkit.evaluation.metrics import Scores, metric_name
+from polarkit.models.neural.older_transformers import oldest_version
 from polarkit.models.runs import Run
 from polarkit.registry import ENSEMBLE_METHODS, MODEL_KINDS
 from polarkit.reports.rendering import render
 from polarkit.reports.terminal import language_figure, overall_figure
+from polarkit.storage.files import read_json
 from polarkit.storage.records import Terms, terms_of
 from polarkit.tasks import Task
 
@@ -40,6 +42,8 @@ def write_run_card(draft: Path, run: Run, metrics: Metrics, root_metrics: Metric
     header = _header(run.task, run.languages, terms, shown, run.base_model)
     header.library_name = "transformers" if kind.opens_in_pipeline else "polarkit"
     values = {"run": run, "kind": kind, "root_metrics": root_metrics, "noise": NOISE}
+    if kind.opens_in_pipeline:
+        values |= {"oldest": oldest_version(draft), "dtype": read_json(draft / "config.json")["dtype"]}
     _write(draft, "run_card.md", header, run.task, run.languages, terms, metrics, values)
 
 

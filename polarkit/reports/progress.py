@@ -9,7 +9,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from polarkit.distributed import is_main
-from polarkit.models.neural.batches import layer_weights
+from polarkit.models.neural.families import layer_weights
 from polarkit.registry import MODEL_KINDS
 from polarkit.settings.config import MINILM
 

@@ -12,7 +12,8 @@ from polarkit.commands import in_command
 from polarkit.distributed import init_distributed, log_main, process_count
 from polarkit.errors import UserError
 from polarkit.models.kind import NetworkKind
-from polarkit.models.neural.devices import training_precision
+from polarkit.models.neural.devices import check_gpu, training_precision
+from polarkit.models.neural.families import is_packable
 from polarkit.models.neural.seeding import own_generators
 from polarkit.training.plan import TrainingPlan
 
@@ -46,19 +47,26 @@ def _start(plan: TrainingPlan, log_folder: Path) -> Accelerator:
     assert isinstance(plan.kind, NetworkKind)
     (backbone,) = plan.backbones
     config, device = plan.config, init_distributed().device
+    check_gpu(device)
     precision = config.precision or plan.kind.precision or training_precision(device, backbone.width)
     if precision == "fp16" and device.type == "cpu":
         log_main("fp16 needs a GPU, so this run uses fp32.")
         precision = "fp32"
     trackers = [name for name in config.report_to or () if name != "none"]
+    sharing = DistributedDataParallelKwargs(
+        # Processes may take different numbers of passes in a step, so a pass must not talk to the others.
+        broadcast_buffers=False,
+        gradient_as_bucket_view=True,
+        # Some architectures, such as XLNet and BigBird, have weights that their classifier never reads.
+        find_unused_parameters=not is_packable(backbone.config),
+    )
     try:
         accelerator = Accelerator(
             mixed_precision="no" if precision == "fp32" else precision,
             cpu=device.type == "cpu",
             log_with=trackers or None,
             project_dir=log_folder,
-            # Processes may take different numbers of passes in a step, so a pass must not talk to the others.
-            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)],
+            kwargs_handlers=[sharing],
         )
     except ValueError as error:
         raise UserError(f"Accelerate refused these settings: {error}") from None

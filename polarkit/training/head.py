@@ -73,5 +73,7 @@ def _last_states(layer: nn.Linear, backend: Backend, tokens: Tokens) -> torch.Te
     with layer.register_forward_pre_hook(lambda _, inputs: given.append(inputs[0])):
         for row in np.unique(np.linspace(0, len(tokens) - 1, TYPICAL_TEXTS).astype(int)):
             text_outputs(backend, tokens.take(np.array([row])))
-            states.append(given.pop()[0, tokens.lengths[row] - 1].cpu().double())
+            # A packed batch gives it no other token.
+            last = given.pop()[0] if backend.batcher.packed else given.pop()[0, tokens.lengths[row] - 1]
+            states.append(last.cpu().double())
     return torch.stack(states)

@@ -1,13 +1,17 @@
 """LoRA through PEFT, for encoders and decoders alike."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from polarkit.models.neural.backend import cast_weights
 from polarkit.storage.files import read_json, write_json
+
+ADAPTER = "default"
 
 
 def add_adapter(model: Any, rank: int) -> Any:
@@ -17,7 +21,7 @@ def add_adapter(model: Any, rank: int) -> Any:
     inside = [
         (name, module)
         for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D) and re.search(r"\.\d+\.", name)
+        if isinstance(module, torch.nn.Linear | Conv1D) and re.search(r"\.\d+\.", name) and module.weight.requires_grad
     ]
     # A pooler may be newly initialised. Unless it is saved, each load would draw another.
     head = {name for name, part in model.named_children() if part is not model.base_model and list(part.parameters())}
@@ -31,11 +35,30 @@ def add_adapter(model: Any, rank: int) -> Any:
         fan_in_fan_out=isinstance(inside[0][1], Conv1D),
         modules_to_save=sorted(head),
     )
-    adapted = peft.get_peft_model(model, config)
+    adapted = peft.get_peft_model(model, config, ADAPTER)
     for weight in model.parameters():
         if weight.requires_grad:
             weight.data = weight.data.float()
     return adapted
+
+
+def speed_up(model: Any) -> None:
+    """PEFT widens each input to fp32, and makes three more passes over each output than the products need."""
+    from peft.tuners import lora
+
+    for module in model.modules():
+        if type(module) is lora.Linear:
+            module.forward = partial(_add_in_place, module)
+
+
+def _add_in_place(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
+    rows, device = inputs.flatten(0, -2), inputs.device.type
+    if torch.is_autocast_enabled(device):
+        # Otherwise each product would cast, and keep, a copy of its own.
+        rows = rows.to(torch.get_autocast_dtype(device))
+    outputs, up = layer.base_layer(rows), layer.lora_B[ADAPTER].weight
+    outputs.addmm_(layer.lora_A[ADAPTER](rows), up.to(outputs.dtype).T, alpha=layer.scaling[ADAPTER])
+    return outputs.unflatten(0, inputs.shape[:-1])
 
 
 def save_adapter(adapted: Any, folder: Path, base_name: str, revision: str | None) -> None:
@@ -46,6 +69,6 @@ def save_adapter(adapted: Any, folder: Path, base_name: str, revision: str | Non
     write_json(config, {**read_json(config), "base_model_name_or_path": base_name, "revision": revision})
 
 
-def merge_adapter(adapted: Any) -> Any:
-    """A stock model, since `pipeline()` can't use an adapter alone. In bf16 the adapter's part would round away."""
-    return adapted.float().merge_and_unload()
+def merge_adapter(adapted: Any, dtype: torch.dtype) -> Any:
+    """A stock model, since `pipeline()` can't use an adapter alone. Matrices are merged one at a time, in place."""
+    return cast_weights(adapted.merge_and_unload(), dtype)

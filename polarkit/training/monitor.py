@@ -44,7 +44,7 @@ class Monitor:
     def __init__(self, trainer: NetworkTrainer, checkpoint: Checkpoint) -> None:
         self.accelerator, self.batch_source, self.title = trainer.accelerator, trainer.batch_source, trainer.fold.name
         self.config, self.recipe, self.task = trainer.plan.config, trainer.recipe, trainer.plan.task
-        self.history = checkpoint.history
+        self.history, self.width = checkpoint.history, trainer.backbone.width
         self.total = len(self.batch_source.schedule.steps)
         self.rows = np.cumsum([0, *map(len, self.batch_source.schedule.steps)])
         self.first_step = self.logged = checkpoint.step
@@ -148,7 +148,7 @@ class Monitor:
         sizes = self.batch_source.sizes
         left = (seconds - self.warm_up) * sizes[step:].sum() / sizes[self.first_step + 1 : step].sum()
         models = self.config.folds or 1 + self.config.refit
-        if left * models > LONG_RUN_SECONDS or self.batch_source.batcher.config.hidden_size >= 1024:
+        if left * models > LONG_RUN_SECONDS or self.width >= 1024:
             time_left = f"{left / 3600:.1f} hours" if left > 5400 else f"{math.ceil(left / 60)} minutes"
             smaller = "--max_train_samples 5000" if self.config.model == SMALL_MODEL else f"--model {SMALL_MODEL}"
             each = f" for each of {models} models" if models > 1 else ""

@@ -16,8 +16,8 @@ from polarkit.ensembling.rates import Tilt
 from polarkit.errors import UserError
 from polarkit.models.fast import cpu, cuda_graphs
 from polarkit.models.neural.backend import TorchBackend
-from polarkit.models.neural.batches import is_packable, layer_weights
 from polarkit.models.neural.devices import DTYPES
+from polarkit.models.neural.families import can_be_replayed, is_bert, is_packable, layer_weights
 from polarkit.models.neural.network import Network, choose_batcher
 from polarkit.models.neural.scoring import score_tokens
 from polarkit.models.neural.seeding import CPU, seed_device
@@ -26,16 +26,13 @@ from polarkit.training.accelerator import precision_of
 from polarkit.training.base_rates import fit_shift, rare_sides, shifted
 from polarkit.training.folds import FoldSpec, held_out_posts, scored_posts
 from polarkit.training.losses import Loss, positive_weights, row_loss_weights
+from polarkit.training.memory import base_dtype, pass_budget
 from polarkit.training.mlm import MlmMasking
 from polarkit.training.plan import TrainingPlan
 from polarkit.training.steps import BatchSource, schedule_steps
 
-# Tokens in one forward and backward pass. A larger step accumulates.
-GPU_BUDGET, CPU_BUDGET = 8192, 2048
 # Compiling takes some 15 seconds and saves a sixth. A run of this many tokens times weights repays that on an H100.
 WORTH_COMPILING = 2.5e15
-# From this many weights, a frozen backbone is worth keeping in bf16.
-LARGE = 5e8
 
 
 class NetworkTrainer:
@@ -59,7 +56,9 @@ class NetworkTrainer:
 
         tokens, dtype = self.tokens.of(fold.train), DTYPES[self.precision]
         schedule = schedule_steps(tokens.lengths, recipe, not is_packable(backbone.config), self.seed, epochs)
-        budget = config.max_tokens_per_batch or (GPU_BUDGET if device.type == "cuda" else CPU_BUDGET)
+        self.base_dtype = base_dtype(backbone.config, dtype, config.lora)
+        self._build_model(loss_weights)
+        budget = config.max_tokens_per_batch or pass_budget(self.model, device, config.gradient_checkpointing)
         batcher = choose_batcher(
             backbone.config, backbone.encoder.pad_id, device, dtype, budget, fast=config.fast_path, training=True
         )
@@ -67,14 +66,13 @@ class NetworkTrainer:
         self.batch_source = BatchSource(schedule, tokens, loss_weights, batcher, masking, recipe)
         # fp16 skips steps from the host, and checkpointing saves generator states there: neither can be replayed.
         replayable = self.batch_source.static_shapes and not accelerator.scaler and not config.gradient_checkpointing
-        self.batch_source.static_shapes = replayable and cuda_graphs.works(device)
+        self.batch_source.static_shapes = replayable and can_be_replayed(backbone.config) and cuda_graphs.works(device)
         mlm_token_weight = recipe.mlm_weight * self.batch_source.scale / MlmMasking.most_selected(len(tokens.ids))
         self.loss = Loss(task, recipe.focal_gamma if recipe.loss == "focal" else 0.0, mlm_token_weight)
 
-        weights = layer_weights(backbone.config)
-        self._build_model(loss_weights, frozen_bf16=config.lora and dtype == torch.bfloat16 and weights > LARGE)
-        long_run = weights * float(self.batch_source.sizes.sum()) * len(plan.folds) > WORTH_COMPILING
-        compiled = batcher.kernel and (long_run if config.torch_compile is None else config.torch_compile)
+        work = layer_weights(backbone.config) * float(self.batch_source.sizes.sum()) * len(plan.folds)
+        wanted = work > WORTH_COMPILING if config.torch_compile is None else config.torch_compile
+        compiled = wanted and batcher.kernel and is_bert(backbone.config)
         self.network = Network(self.model, compiled, masking and masking.mlm_head(backbone.mlm_head)).to(device)
         # Several processes keep their gradients in the buffers that they average.
         self.keeps_gradients = self.shrunk and device.type == "cpu" and accelerator.num_processes == 1
@@ -84,13 +82,15 @@ class NetworkTrainer:
         if fold is plan.folds[0]:
             log_main(self._describe(compiled))
 
-    def _build_model(self, loss_weights: np.ndarray, frozen_bf16: bool) -> None:
+    def _build_model(self, loss_weights: np.ndarray) -> None:
         plan, config, backbone = self.plan, self.plan.config, self.backbone
         seed_device(CPU, self.seed)
-        self.model = model = backbone.classifier(frozen_bf16)
+        self.model = model = backbone.classifier(self.base_dtype)
         if not backbone.same_task:
             head.start_at_base_rates(model, plan.task, loss_weights)
         self.adapted = lora.add_adapter(model, config.lora_rank) if config.lora else None
+        if config.lora and config.fast_path:
+            lora.speed_up(model)
         self.shrunk = config.fast_path and not config.weight_decay
         if self.shrunk:
             embeddings.shrink(model, np.append(self.tokens.tokens.ids, backbone.encoder.tokenizer.all_special_ids))
@@ -128,10 +128,11 @@ class NetworkTrainer:
             if folder:
                 name = backbone.source if backbone.hub_id else plan.flags()["model"]
                 on_main(lambda: lora.save_adapter(self.adapted, folder / "adapter", name, backbone.revision))
-            model = lora.merge_adapter(self.adapted)
+            model = lora.merge_adapter(self.adapted, self.base_dtype)
         if folder:
             on_main(lambda: backbone.save(model, folder))
-        pad_id, precision = backbone.encoder.pad_id, "fp32" if self.precision == "fp32" else None
+        # A model that is stored in the precision of its training is also scored in it.
+        pad_id, precision = backbone.encoder.pad_id, self.precision if DTYPES[self.precision] == model.dtype else None
         self.backend = TorchBackend.finished(
             model, pad_id, self.accelerator.device, precision, config.max_tokens_per_batch
         )
@@ -167,7 +168,7 @@ class NetworkTrainer:
         if batcher.packed:
             used = {"packed batches": True, "CUDA graphs": batch_source.static_shapes, "compiled layers": compiled}
             path = ", ".join(name for name, is_used in used.items() if is_used)
-        elif self.plan.config.fast_path:
+        elif self.plan.config.fast_path and not batcher.few_shapes:
             path = f"padded batches, which are slower: {batcher.config.model_type} can't be packed"
         else:
             path = "padded batches"

@@ -1,7 +1,8 @@
 """Attention over packed texts on a GPU, in Triton.
 
 Flash attention gives every text a tile of 128 tokens, and a post has about 35. Here a tile runs across neighbouring
-texts, and a mask keeps them apart. `bounds` holds the start and the end of each token's text.
+texts, and a mask keeps them apart. `bounds` holds the start and the end of each token's text. Within it, a token
+sees at most `before` tokens on its left and `after` on its right, as causal attention and sliding windows need.
 
 The kernels' arguments have no annotations that Triton could read as types.
 """
@@ -37,11 +38,11 @@ def _store(base, values, tokens, head, size, HEADS: tl.constexpr, WIDTH: tl.cons
 
 
 @triton.jit
-def _reach(bounds, size, TILE: tl.constexpr):
-    """This program's tokens, the bounds of their texts, and the span that those texts cover together."""
+def _reach(bounds, size, before, after, TILE: tl.constexpr):
+    """This program's tokens, the span that each one reaches, and the span that they reach together."""
     own = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    starts = tl.load(bounds + own, own < size, size)
-    ends = tl.load(bounds + size + own, own < size, 0)
+    starts = tl.maximum(tl.load(bounds + own, own < size, size), own - before)
+    ends = tl.minimum(tl.load(bounds + size + own, own < size, 0), own + after + 1)
     return own, starts[:, None], ends[:, None], tl.min(starts), tl.max(ends)
 
 
@@ -58,13 +59,13 @@ def _dropped(values, seed, queries, keys, head, HEADS: tl.constexpr, DROPOUT: tl
     return values
 
 
-@triton.jit(do_not_specialize=["size"])
+@triton.jit(do_not_specialize=["size", "before", "after"])
 def _forward(
-    query, key, value, bounds, seed, output, log_sums, size,
+    query, key, value, bounds, seed, output, log_sums, size, before, after,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr, DROPOUT: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     head = tl.program_id(1)
-    own, starts, ends, first, last = _reach(bounds, size, TILE)
+    own, starts, ends, first, last = _reach(bounds, size, before, after, TILE)
     q = _load(query, own, head, size, HEADS, WIDTH)
     top = tl.full([TILE], -1e30, tl.float32)
     total = tl.zeros([TILE], tl.float32)
@@ -85,14 +86,15 @@ def _forward(
     tl.store(log_sums + head * size + own, top + tl.log(total), own < size)
 
 
-@triton.jit(do_not_specialize=["size"])
+@triton.jit(do_not_specialize=["size", "before", "after"])
 def _backward(
-    query, key, value, bounds, seed, log_sums, d_output, drifts, d_query, d_key, d_value, size,
+    query, key, value, bounds, seed, log_sums, d_output, drifts, d_query, d_key, d_value, size, before, after,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr, DROPOUT: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """A program takes its tokens first as keys and then as queries, so no two programs write to one place."""
     head = tl.program_id(1)
-    own, starts, ends, first, last = _reach(bounds, size, TILE)
+    # A key is seen from the side opposite to the one that a query sees.
+    own, starts, ends, first, last = _reach(bounds, size, after, before, TILE)
     k = _load(key, own, head, size, HEADS, WIDTH)
     v = _load(value, own, head, size, HEADS, WIDTH)
     dk = tl.zeros([TILE, WIDTH], tl.float32)
@@ -110,6 +112,7 @@ def _backward(
     _store(d_key, dk * SCALE, own, head, size, HEADS, WIDTH)
     _store(d_value, dv, own, head, size, HEADS, WIDTH)
 
+    own, starts, ends, first, last = _reach(bounds, size, before, after, TILE)
     q = _load(query, own, head, size, HEADS, WIDTH)
     do = _load(d_output, own, head, size, HEADS, WIDTH)
     log_sum = tl.load(log_sums + head * size + own, own < size, 0.0)[:, None]
@@ -126,10 +129,12 @@ def _backward(
     _store(d_query, dq * SCALE, own, head, size, HEADS, WIDTH)
 
 
-def _launch(kernel: Any, dropout: float, *tensors: torch.Tensor) -> None:
+def _launch(kernel: Any, dropout: float, scale: float, before: int, after: int, *tensors: torch.Tensor) -> None:
     size, heads, width = tensors[0].shape
     inputs = [tensor.contiguous() for tensor in tensors]
-    kernel[triton.cdiv(size, TILE), heads](*inputs, size, heads, width, width**-0.5, dropout, TILE, num_stages=1)
+    kernel[triton.cdiv(size, TILE), heads](
+        *inputs, size, before, after, heads, width, scale, dropout, TILE, num_stages=1
+    )
 
 
 def _outputs(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -142,25 +147,27 @@ def _gradients(query: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 @torch.library.custom_op("polarkit::attend", mutates_args=())
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, seed: Tensor, dropout: float
-) -> tuple[Tensor, Tensor]:
+    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, seed: Tensor,
+    dropout: float, scale: float, before: int, after: int,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     outputs = _outputs(query)
-    _launch(_forward, dropout, query, key, value, bounds, seed, *outputs)
+    _launch(_forward, dropout, scale, before, after, query, key, value, bounds, seed, *outputs)
     return outputs
 
 
 @torch.library.custom_op("polarkit::attend_backward", mutates_args=())
 def _attend_backward(
     query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, seed: Tensor,
-    log_sums: Tensor, d_output: Tensor, drifts: Tensor, dropout: float,
+    log_sums: Tensor, d_output: Tensor, drifts: Tensor, dropout: float, scale: float, before: int, after: int,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     gradients = _gradients(query)
-    _launch(_backward, dropout, query, key, value, bounds, seed, log_sums, d_output, drifts, *gradients)
+    tensors = (query, key, value, bounds, seed, log_sums, d_output, drifts, *gradients)
+    _launch(_backward, dropout, scale, before, after, *tensors)
     return gradients
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.dropout = inputs
+    tensors, ctx.settings = inputs[:5], inputs[5:]
     ctx.save_for_backward(*tensors, *output)
     ctx.mark_non_differentiable(output[1])
 
@@ -169,7 +176,7 @@ def _differentiate(ctx: Any, d_output: Tensor, _: Tensor) -> tuple[Tensor | None
     *inputs, output, log_sums = ctx.saved_tensors
     # The share of each query's gradient that the softmax's normalisation takes back.
     drifts = (output.float() * d_output.float()).sum(-1).T.contiguous()
-    return *_attend_backward(*inputs, log_sums, d_output, drifts, ctx.dropout), None, None, None
+    return *_attend_backward(*inputs, log_sums, d_output, drifts, *ctx.settings), *[None] * 6
 
 
 _attend.register_fake(_outputs)
@@ -177,8 +184,10 @@ _attend_backward.register_fake(_gradients)
 _attend.register_autograd(_differentiate, setup_context=_remember)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, dropout: float) -> Tensor:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, dropout: float, scale: float, before: int, after: int
+) -> Tensor:
     """Takes and returns (tokens, heads, width)."""
     # The seed is drawn on the device, so that a replayed CUDA graph gets a new one. Without dropout it is never read.
     seed = torch.randint(2**31 - 1, (1,), device=query.device, dtype=torch.int32) if dropout else bounds
-    return _attend(query, key, value, bounds, seed, dropout)[0]
+    return _attend(query, key, value, bounds, seed, dropout, scale, before, after)[0]

@@ -48,7 +48,9 @@ class ShadowedLinear(nn.Linear):
 @contextlib.contextmanager
 def shadowed(layers: nn.Module, optimizer: Any) -> Iterator[None]:
     """Meanwhile the copies get the gradients. Those would add up in bf16, so a step must be one pass."""
-    modules = [module for module in layers.modules() if type(module) is nn.Linear and module.weight.requires_grad]
+    # LoRA's matrices are too small to repay a kernel each.
+    own = [module for name, module in layers.named_modules() if "lora_" not in name]
+    modules = [module for module in own if type(module) is nn.Linear and module.weight.requires_grad]
     groups = {weight: group for group in optimizer.param_groups for weight in group["params"]}
     for module in modules:
         weight = module.weight

@@ -40,15 +40,20 @@ class FusedLinear(nn.Module):
 
 
 class FastDropout(nn.Dropout):
-    """Spends 16 random bits on an element. Stock dropout spends 64, on one thread, and rivals the products in cost."""
+    """Stands in for stock dropout, which on a CPU rivals the products in cost."""
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        if not self.training or not 0 < self.p < 1:
-            return super().forward(inputs)
-        words = torch.empty(inputs.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
-        bits = words.view(torch.int16)[: inputs.numel()].view(inputs.shape)
-        kept = torch.ge(bits, round(self.p * 2**16) - 2**15, out=torch.empty(inputs.shape, dtype=inputs.dtype))
-        return (inputs * kept).mul_(1 / (1 - self.p))
+        return dropout(inputs, self.p * self.training)
+
+
+def dropout(inputs: torch.Tensor, share: float) -> torch.Tensor:
+    """Spends 16 random bits on an element. Stock dropout spends 64, on one thread."""
+    if not (0 < share < 1 and inputs.is_cpu):
+        return nn.functional.dropout(inputs, share)
+    words = torch.empty(inputs.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
+    bits = words.view(torch.int16)[: inputs.numel()].view(inputs.shape)
+    kept = torch.ge(bits, round(share * 2**16) - 2**15, out=torch.empty(inputs.shape, dtype=inputs.dtype))
+    return (inputs * kept).mul_(1 / (1 - share))
 
 
 def has_bf16() -> bool:
@@ -81,7 +86,7 @@ def speed_up(model: nn.Module) -> None:
 
 
 def fuse_for_inference(model: Any, rows: int) -> None:
-    """Leave a packable model good only for scoring, in batches of about this many tokens."""
+    """Leave a model of BERT's family good only for scoring, in batches of about this many tokens."""
     suits = model.dtype == torch.float32 or (model.dtype == torch.bfloat16 and has_bf16())
     if not (suits and model.config.hidden_size >= ONEDNN_WIDTH and onednn_works(model.dtype)):
         return

@@ -15,10 +15,10 @@ Step = Callable[[list[dict[str, Any]]], torch.Tensor]
 
 
 @contextlib.contextmanager
-def replaying(step: Step, model: Any, optimizer: Any) -> Iterator[Step]:
+def replaying(step: Step, body: Any, optimizer: Any) -> Iterator[Step]:
     from polarkit.models.fast.bf16_adamw import shadowed
 
-    with shadowed(model.base_model.encoder, optimizer.optimizer):
+    with shadowed(body, optimizer.optimizer):
         yield Replayed(step)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import threading
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
@@ -14,8 +15,9 @@ import transformers
 
 from polarkit.models.fast import cpu
 from polarkit.models.neural import lstm
-from polarkit.models.neural.batches import Batcher, is_packable
+from polarkit.models.neural.batches import Batcher
 from polarkit.models.neural.devices import DTYPES, SCORING_REMEDY, has_bf16, memory_advice, to_device
+from polarkit.models.neural.families import is_bert
 from polarkit.models.neural.network import Network, choose_batcher
 from polarkit.models.neural.streams import in_streams
 
@@ -23,6 +25,7 @@ lstm.register()
 
 # Enough tokens to hide a GPU's launches, and few enough to stay in a CPU's cache.
 GPU_BUDGET, CPU_BUDGET = 32768, 2048
+NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
 _QUIETING = threading.RLock()
 
 
@@ -30,11 +33,13 @@ _QUIETING = threading.RLock()
 def quietly() -> Iterator[None]:
     """transformers' load reports list a new head as a fault, and its bars interleave with ours.
 
+    For a backbone without safetensors it would also ask the Hub to convert it, and download it a second time.
     These settings are the whole program's, so they are put back, and threads take turns.
     """
     logger = logging.getLogger("transformers")
     with _QUIETING:
-        level = logger.level
+        level, conversion = logger.level, os.environ.get(NO_CONVERSION)
+        os.environ.setdefault(NO_CONVERSION, "1")
         hook = transformers.logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **{**options, "disable": True}))
         logger.setLevel(logging.ERROR)
         try:
@@ -42,6 +47,8 @@ def quietly() -> Iterator[None]:
         finally:
             logger.setLevel(level)
             transformers.logging.set_tqdm_hook(hook)
+            if conversion is None:
+                del os.environ[NO_CONVERSION]
 
 
 @quietly()
@@ -54,6 +61,35 @@ def load_model(source: Path | str, auto: Any = None, **options: Any) -> Any:
     """In fp32 by default, whatever is stored: fp16 weights overflow in training, and bf16 weights barely move."""
     options = {"dtype": torch.float32, "trust_remote_code": False, **options}
     return (auto or transformers.AutoModelForSequenceClassification).from_pretrained(source, **options)
+
+
+@quietly()
+def load_for_scoring(folder: Path, device: torch.device, precision: str | None) -> Any:
+    """Straight into the type that it will run in, since a large model may not fit in fp32."""
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    return load_model(folder, config=config, dtype=scoring_types(config, config.dtype, device, precision)[0])
+
+
+def scoring_types(
+    config: Any, stored: torch.dtype, device: torch.device, precision: str | None
+) -> tuple[torch.dtype, torch.dtype | None]:
+    """That of the weights, and that of any autocast. By default a CPU scores as `pipeline()` does."""
+    on_gpu = device.type == "cuda"
+    if precision:
+        return DTYPES[precision], None
+    if (stored == torch.bfloat16 and has_bf16(device)) or (stored == torch.float16 and on_gpu):
+        return stored, None
+    # This family stays within fp16's range, where rounding is eight times finer than in bf16.
+    if on_gpu and is_bert(config):
+        return torch.float16, None
+    return torch.float32, torch.bfloat16 if on_gpu and has_bf16(device) else None
+
+
+def cast_weights(model: Any, dtype: torch.dtype) -> Any:
+    """`model.to` would round the buffers too, and with them the frequencies of rotary position embeddings."""
+    for weight in model.parameters():
+        weight.data = weight.data.to(dtype)
+    return model
 
 
 class TorchBackend:
@@ -74,21 +110,15 @@ class TorchBackend:
         budget: int | None = None,
         network: type[Network] = Network,
     ) -> "TorchBackend":
-        """Take over a model that will train no more. By default a CPU scores in fp32, as `pipeline()` does."""
-        dtype, autocast = DTYPES[precision or "fp32"], None
-        if device.type == "cuda" and not precision:
-            # These families stay within fp16's range, where rounding is eight times finer than in bf16.
-            if is_packable(model.config):
-                dtype = torch.float16
-            elif has_bf16(device):
-                autocast = torch.bfloat16
-        model = model.to(device).to(dtype).requires_grad_(False)
+        """Take over a model that will train no more."""
+        dtype, autocast = scoring_types(model.config, model.dtype, device, precision)
+        model = cast_weights(model.to(device).requires_grad_(False), dtype)
         budget = budget or (GPU_BUDGET if device.type == "cuda" else CPU_BUDGET)
         if device.type == "cpu":
             cpu.speed_up(model)
-            if is_packable(model.config):
+            if is_bert(model.config):
                 cpu.fuse_for_inference(model, budget)
-        batcher = choose_batcher(model.config, pad_id, device, dtype, budget, fast=True, training=False)
+        batcher = choose_batcher(model.config, pad_id, device, autocast or dtype, budget, fast=True, training=False)
         return cls(network(model), batcher, autocast)
 
     def logits(self, batches: Iterable[dict[str, Any]]) -> np.ndarray:

@@ -5,24 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from polarkit.models.neural.families import PACKED_DECODERS, ROBERTA_FAMILY, most_tokens
 from polarkit.models.neural.tokens import Tokens
 
-# Only architectures with a parity test belong here: DeBERTa, for one, accepts packed input and is silently wrong.
-ROBERTA_FAMILY = ("roberta", "xlm-roberta", "camembert")
-PACKABLE = ("bert", *ROBERTA_FAMILY)
 # On a CPU, padding costs more than another batch does, so texts padded together are at least this alike in length.
 LIKENESS = 0.7
 # A CPU's attention takes half the time on rows that fill its vectors, which outweighs the padding.
 VECTOR = 16
-
-
-def is_packable(config: Any) -> bool:
-    return config.model_type in PACKABLE and not getattr(config, "is_decoder", False)
-
-
-def layer_weights(config: Any) -> int:
-    """About how many weights each token passes through. A layer has 12 for each square of its width."""
-    return 12 * config.hidden_size**2 * getattr(config, "num_hidden_layers", 1)
+# With `few_shapes`, a padded batch's width is a multiple of this.
+COARSE_WIDTH = 32
 
 
 def split_by_tokens(rows: np.ndarray, lengths: np.ndarray, budget: int) -> list[np.ndarray]:
@@ -48,6 +39,11 @@ def split_by_length(rows: np.ndarray, lengths: np.ndarray, budget: int, likeness
     return parts
 
 
+def split_in_powers_of_two(rows: np.ndarray) -> list[np.ndarray]:
+    size = 1 << (len(rows).bit_length() - 1)
+    return [rows[:size], *(split_in_powers_of_two(rows[size:]) if size < len(rows) else [])]
+
+
 @dataclass(frozen=True)
 class Batcher:
     """Divides texts into batches, and lays each batch out as arrays."""
@@ -60,12 +56,15 @@ class Batcher:
     # Whether attention is the GPU kernel, which needs only each token's bounds.
     kernel: bool = False
     likeness: float = LIKENESS
+    # For padded batches on a device that keeps a plan for every shape that it has met.
+    few_shapes: bool = False
 
     def split(self, rows: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
         rows = rows[np.argsort(-lengths[rows], kind="stable")]
         if self.packed:
             return split_by_tokens(rows, lengths, self.budget)
-        return split_by_length(rows, lengths, self.budget, self.likeness)
+        parts = split_by_length(rows, lengths, self.budget, self.likeness)
+        return [own for part in parts for own in split_in_powers_of_two(part)] if self.few_shapes else parts
 
     def batch(self, tokens: Tokens, shape: tuple[int, int] | None = None) -> dict[str, Any]:
         """The arrays for one of the batches from `split`. A packed batch is filled up to `shape`: (rows, tokens)."""
@@ -79,16 +78,21 @@ class Batcher:
             np.concatenate([tokens.lengths, np.ones(filler, np.int64)]),
         )
         starts = np.repeat(filled.starts, filled.lengths)
-        batch: dict[str, Any] = {
+        bounds = np.stack([starts, starts + np.repeat(filled.lengths, filled.lengths)]).astype(np.int32)
+        return {
             "input_ids": filled.ids,
             "position_ids": self._positions(filled.ids, starts),
-            "firsts": np.concatenate([tokens.starts, np.zeros(rows - len(tokens), np.int64)]),
+            "owners": np.concatenate([np.repeat(np.arange(len(tokens)), tokens.lengths), np.full(filler, rows)]),
+            "pooled": np.concatenate([self._pooled(tokens), np.zeros(rows - len(tokens), np.int64)]),
+            "layout": bounds if self.kernel else self._groups(filled),
         }
-        if self.kernel:
-            batch["bounds"] = np.stack([starts, starts + np.repeat(filled.lengths, filled.lengths)]).astype(np.int32)
-        else:
-            batch["groups"] = self._groups(filled)
-        return batch
+
+    def _pooled(self, tokens: Tokens) -> np.ndarray:
+        """The token of each text that a head reads: an encoder's first, and a decoder's last that is not padding."""
+        if self.config.model_type not in PACKED_DECODERS:
+            return tokens.starts
+        places = np.arange(len(tokens.ids)) * (tokens.ids != self.pad_id)
+        return np.maximum(np.maximum.reduceat(places, tokens.starts), tokens.starts)
 
     def _positions(self, ids: np.ndarray, starts: np.ndarray) -> np.ndarray:
         if self.config.model_type not in ROBERTA_FAMILY:
@@ -109,7 +113,10 @@ class Batcher:
         return {"masks": masks, "spread": np.concatenate(slots), "collect": np.flatnonzero(np.concatenate(masks, None))}
 
     def _padded(self, tokens: Tokens) -> dict[str, Any]:
-        mask = np.arange(tokens.lengths.max()) < tokens.lengths[:, None]
+        width = tokens.lengths.max()
+        if self.few_shapes:
+            width = max(width, min(width + -width % COARSE_WIDTH, most_tokens(self.config) or np.inf))
+        mask = np.arange(width) < tokens.lengths[:, None]
         # XLNet and Funnel give their class token a type of its own, and XLNet reads it from the last column.
         class_column = {"xlnet": -1, "funnel": 0}.get(self.config.model_type)
         mask = mask[:, ::-1] if class_column == -1 else mask

@@ -8,31 +8,31 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from polarkit.models.neural.attention import attend_in_groups, kernel_works
-from polarkit.models.neural.batches import LIKENESS, ROBERTA_FAMILY, Batcher, is_packable
+from polarkit.models.neural.attention import attend, kernel_works
+from polarkit.models.neural.batches import LIKENESS, Batcher
+from polarkit.models.neural.families import ROBERTA_FAMILY, is_bert, is_packable
+from polarkit.models.neural.padding_free import packed_logits
 
 
 def choose_batcher(
     config: Any, pad_id: int, device: torch.device, dtype: torch.dtype, budget: int, *, fast: bool, training: bool
 ) -> Batcher:
+    if device.type == "mps":
+        # Its memory grows with each new shape, and nearly every packed batch has one.
+        return Batcher(config, pad_id, budget, few_shapes=True)
     on_gpu = device.type == "cuda"
     batcher = Batcher(config, pad_id, budget, fast and is_packable(config), likeness=0 if on_gpu else LIKENESS)
     return replace(batcher, kernel=batcher.packed and on_gpu and kernel_works(batcher, device, dtype, training))
 
 
 def packed_layer(layer: Any, hidden: torch.Tensor, layout: Any, keep: torch.Tensor | None = None) -> torch.Tensor:
-    """One stock encoder layer on (tokens, hidden). `layout` is the batch's `bounds` or its `groups`."""
+    """One stock layer of BERT's family, on (tokens, hidden)."""
     attention = layer.attention.self
     query, key, value = (
         project(hidden).unflatten(-1, (attention.num_attention_heads, -1))
         for project in (attention.query, attention.key, attention.value)
     )
-    if isinstance(layout, dict):
-        mixed = attend_in_groups(query, key, value, layout, attention.dropout)
-    else:
-        from polarkit.models.fast.attention_kernel import attend
-
-        mixed = attend(query, key, value, layout, attention.dropout.p if attention.training else 0.0)
+    mixed = attend(query, key, value, layout, attention.dropout.p if attention.training else 0.0)
     if keep is not None:
         mixed, hidden = mixed.index_select(0, keep), hidden.index_select(0, keep)
     hidden = layer.attention.output(mixed.flatten(1), hidden)
@@ -80,12 +80,14 @@ class Network(torch.nn.Module):
         return outputs.logits, outputs.hidden_states[-1][batch["attention_mask"].bool()][mlm_positions]
 
     def _embed(self, batch: dict[str, Any]) -> tuple[torch.Tensor, Any]:
-        """What the first layer takes from a packed batch."""
+        """What BERT's first layer takes from a packed batch."""
         inputs = {name: batch[name][None] for name in ("input_ids", "position_ids")}
-        return self.model.base_model.embeddings(**inputs)[0], batch["bounds"] if "bounds" in batch else batch["groups"]
+        return self.model.base_model.embeddings(**inputs)[0], batch["layout"]
 
     def _packed(self, batch: dict[str, Any], mlm_positions: torch.Tensor | None) -> tuple[torch.Tensor, Any]:
-        body, firsts = self.model.base_model, batch["firsts"]
+        if not is_bert(self.model.config):
+            return packed_logits(self.model, batch), None
+        body, firsts = self.model.base_model, batch["pooled"]
         hidden, layout = self._embed(batch)
         run = compiled_layer() if self.compiled and self.training else packed_layer
         if self.training and getattr(body, "gradient_checkpointing", False):

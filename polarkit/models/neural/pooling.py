@@ -8,7 +8,9 @@ import transformers
 
 from polarkit.errors import UserError
 from polarkit.models.neural.backend import load_model
+from polarkit.models.neural.families import is_bert
 from polarkit.models.neural.network import Network, packed_layer
+from polarkit.models.neural.padding_free import text_means, token_states
 
 
 def load_body(source: Path | str, **options: Any) -> Any:
@@ -38,6 +40,9 @@ class MeanStates(Network):
         return self.stock_outputs(batch), None
 
     def _packed(self, batch: dict[str, Any], mlm_positions: torch.Tensor | None) -> tuple[torch.Tensor, Any]:
+        if not is_bert(self.model.config):
+            every = token_states(self.model, batch, output_hidden_states=True).hidden_states
+            return text_means(torch.cat([every[depth][0] for depth in pooled_depths(len(every) - 1)], 1), batch), None
         hidden, layout = self._embed(batch)
         layers = self.model.encoder.layer
         depths, states = pooled_depths(len(layers)), {0: hidden}
@@ -45,8 +50,4 @@ class MeanStates(Network):
             hidden = packed_layer(layer, hidden, layout)
             if depth in depths:
                 states[depth] = hidden
-        firsts = batch["firsts"]
-        lengths = firsts.diff(append=firsts.new_full((1,), len(hidden)))
-        owners = torch.repeat_interleave(lengths, output_size=len(hidden))
-        layers = torch.cat([states[depth] for depth in depths], dim=1).float()
-        return layers.new_zeros(len(lengths), layers.shape[1]).index_add_(0, owners, layers) / lengths[:, None], None
+        return text_means(torch.cat([states[depth] for depth in depths], 1), batch), None

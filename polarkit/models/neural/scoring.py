@@ -8,7 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from polarkit.deadline import require_time
-from polarkit.models.neural.batches import Batcher, layer_weights
+from polarkit.models.neural.batches import Batcher
+from polarkit.models.neural.families import layer_weights
 from polarkit.models.neural.tokens import Tokens
 from polarkit.tasks import Task
 

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from polarkit.models.neural.batches import ROBERTA_FAMILY, is_packable
+from polarkit.models.neural.families import ROBERTA_FAMILY, is_bert
 from polarkit.models.neural.pooling import pooled_depths
 from polarkit.models.portable.graph import Graph, Value
 
 
 def can_write(config: Any) -> bool:
-    return is_packable(config) and config.hidden_act == "gelu"
+    return is_bert(config) and config.hidden_act == "gelu"
 
 
 class EncoderWriter:

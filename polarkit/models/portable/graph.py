@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from polarkit.models.neural.streams import core_count
-from polarkit.models.portable.runtime import MODEL_FILE, open_session
+from polarkit.models.portable.sessions import MODEL_FILE, open_session
 
 Value: TypeAlias = ir.Value
 # The first with a fused Attention. ONNX Runtime runs it from 1.23.

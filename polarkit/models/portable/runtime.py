@@ -1,11 +1,9 @@
-"""Running ONNX graphs. A model is converted to int8 once, into the Hugging Face cache."""
+"""Scoring in int8. A model is converted once, into the Hugging Face cache."""
 
 import contextlib
 import functools
-import os
 import tempfile
 from collections.abc import Iterable
-from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -16,37 +14,19 @@ from huggingface_hub import cached_assets_path
 from polarkit.distributed import log_main
 from polarkit.errors import UserError
 from polarkit.models.neural.batches import Batcher
+from polarkit.models.neural.families import text_config
 from polarkit.models.neural.streams import core_count, in_streams
 from polarkit.models.neural.tokens import Encoder
+from polarkit.models.portable.sessions import MODEL_FILE, open_session, require_packages
 from polarkit.storage.files import content_hash, read_json, write_json
 
 # Part of the cache's key: raise it when the conversion changes.
 CONVERSION = 4
 # Enough tokens to repay reading the weights, and few enough to stay in a core's cache.
 BUDGET = 512
-PACKAGES = ("onnx", "onnxruntime", "onnxscript")
-MODEL_FILE, SHAPE_FILE = "model.onnx", "shape.json"
+SHAPE_FILE = "shape.json"
 # Families have their own names for these, which only transformers can translate.
 SHAPE = ("model_type", "hidden_size", "num_hidden_layers", "is_encoder_decoder")
-
-
-def require_packages(needed_by: str) -> None:
-    if not all(map(find_spec, PACKAGES)):
-        raise UserError(f"{needed_by} needs three more packages: pip install {' '.join(PACKAGES)}")
-
-
-def open_session(path: Path, threads: int) -> Any:
-    # ONNX Runtime reports to Microsoft unless this is set before it starts. The call covers a program that started it.
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    # Its plans are for one shape of batch each, and would be kept for hundreds.
-    options.enable_mem_pattern = False
-    options.log_severity_level = 3
-    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
 
 def int8_copy(folder: Path, encoder: Encoder, pooled: bool) -> Path:
@@ -62,7 +42,7 @@ def int8_copy(folder: Path, encoder: Encoder, pooled: bool) -> Path:
             graph, sample, config = fp32_graph(folder, encoder, pooled, Path(scratch))
             quantize(graph, sample, Path(scratch))
             draft = Path(scratch, "int8")
-            write_json(draft / SHAPE_FILE, {name: getattr(config, name) for name in SHAPE})
+            write_json(draft / SHAPE_FILE, {name: getattr(text_config(config), name) for name in SHAPE})
             # Weights in a file of their own are mapped, and not read, when a session opens.
             graph.save(draft / MODEL_FILE, weights_apart=True)
             # Another process may have got there first.
