@@ -72,7 +72,7 @@ def test_it_joins_an_ensemble_but_its_members_cannot_replace_it(finished, tmp_pa
 
 def test_an_interruption_keeps_the_finished_members(job, finished, tmp_path, monkeypatch, capsys):
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(Pooler, "features", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(features, "text_outputs", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         trained(tmp_path / "run", **job)
     with pytest.raises(SystemExit, match="--model was auto and is now tfidf"):
         trained(tmp_path / "run", **job | {"model": "tfidf", "backbone": None})
