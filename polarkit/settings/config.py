@@ -152,7 +152,7 @@ class RuntimeOptions:
     max_tokens_per_batch: int | None = setting(COUNT, "in one pass; fewer save memory, same result", incidental=True)
     gradient_checkpointing: bool = switch("less memory for a third more time", incidental=True)
     torch_compile: bool | None = switch(
-        "only for packed batches on a GPU; default: if the run is long enough",
+        "only for the BERT and RoBERTa families on a GPU; default: if the run is long enough",
         default=None,
         switches={"torch_compile": True, "no-torch_compile": False},
         incidental=True,
