@@ -9,15 +9,14 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, ParamSpec
+from typing import Any
 
 from polarkit.errors import UserError, os_errors_as_user_errors
 
-P = ParamSpec("P")
 _IN_COMMAND = ContextVar("in_command", default=False)
 
 
-def command(main: Callable[P, None]) -> Callable[P, None]:
+def command[**P](main: Callable[P, None]) -> Callable[P, None]:
     """Make a script's `main` exit with one message, and no traceback, when the fault is not polarkit's."""
 
     @functools.wraps(main)

@@ -81,7 +81,8 @@ def _config(run: Run, folder: Path) -> dict[str, Any]:
     """A transformer keeps its stock configuration, which servers of ONNX models read."""
     task, is_stock = run.task, MODEL_KINDS[run.kind].opens_in_pipeline
     return {
-        **(read_json(folder / "config.json") if is_stock else {}),
+        # The graph takes and gives fp32, whatever the run's weights are stored in.
+        **(read_json(folder / "config.json") | {"dtype": "float32"} if is_stock else {}),
         "id2label": dict(enumerate(task.classes)),
         "label2id": {name: number for number, name in enumerate(task.classes)},
         "problem_type": task.problem_type,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError
@@ -40,7 +40,6 @@ log = logging.getLogger(__name__)
 PRECISIONS = ("fp32", "bf16", "int8")
 # For the results of recent inputs. With five labels, that is half a million of them.
 MEMO_BYTES = 32 << 20
-Extra = TypeVar("Extra")
 
 
 class Scored(NamedTuple):
@@ -146,7 +145,7 @@ class Predictor:
     def score(self, posts: Posts) -> Scored:
         return Scored(*map(np.concatenate, zip(*(scored for _, scored in self._in_chunks(posts)), strict=True)))
 
-    def stream(
+    def stream[Extra](
         self, chunks: Iterator[tuple[Posts, Extra]], read_ahead: bool, show: Callable[[float], None]
     ) -> Iterator[tuple[Extra, Scored]]:
         """Score each chunk, and each distinct input once. `show` is told how many rows are done.
@@ -235,7 +234,7 @@ class Predictor:
             raise damaged(source.folder / RUN_RECORD, repr(error)[:200]) from None
 
 
-def _one_ahead(items: Iterator[Extra]) -> Iterator[Extra]:
+def _one_ahead[Extra](items: Iterator[Extra]) -> Iterator[Extra]:
     """While the caller works on an item, a thread makes the next."""
     with ThreadPoolExecutor(1) as reader:
         ready = next(items, None)

@@ -8,25 +8,22 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from polarkit.ensembling.method import EnsembleMethod
     from polarkit.models.kind import ModelKind
     from polarkit.tasks import SharedTask
 
-Entry = TypeVar("Entry")
-Class = TypeVar("Class", bound=type)
 
-
-class Registry(Mapping[str, Entry]):
+class Registry[Entry](Mapping[str, Entry]):
     """Objects by their `name`."""
 
     def __init__(self, package: str) -> None:
         self._package = package
         self._entries: dict[str, Any] = {}
 
-    def register(self, cls: Class) -> Class:
+    def register[Class: type](self, cls: Class) -> Class:
         """A class decorator, which adds one instance of the class."""
         entry = cls()
         self._entries[entry.name] = entry

@@ -38,6 +38,8 @@ class Repo:
     replaced: list[str]
     # The licence that its owner gave it, unless that was for other work.
     licence: Licence
+    # The file that this licence links to, if the repo holds it.
+    licence_file: str | None
 
 
 def check_push(
@@ -90,7 +92,10 @@ def _upload(options: OutputOptions, folder: Path, files: dict[str, Path]) -> str
         "probabilities_hash": content_hash(folder / "probabilities", tables.values()),
     }
     model_id, readme, splits = _model_id(options), folder / "README.md", [path.stem for path in tables.values()]
-    card = card_for_hub(readme.read_text(encoding="utf-8-sig"), model_id)
+    try:
+        card = card_for_hub(readme.read_text(encoding="utf-8-sig"), model_id)
+    except UnicodeDecodeError:
+        raise UserError(f"{readme} is not in UTF-8. Save it in that encoding, and push again.") from None
     tables_card = dataset_card(model_id, model_id + DATASET_SUFFIX, read_record(_record(folder)), splits)
     # The client would check the model's card only after the dataset's commit.
     _check_cards(card, tables_card, f"Correct the top of {readme}, and push again. Nothing was uploaded.")
@@ -148,7 +153,8 @@ def _claim(options: OutputOptions, repo_id: str, repo_type: str, fingerprint: st
     if "README.md" in held:
         licence, says_no_more = licence_of(fetch("README.md").read_bytes())
     # For a licence that it does not list, the Hub's form also writes the file that the card links to.
-    is_new = says_no_more and all(name in ("README.md", licence.get("license_link")) for name in held)
+    linked = licence.get("license_link") if licence.get("license_link") in held else None
+    is_new = says_no_more and all(name in ("README.md", linked) for name in held)
     is_this_work = (
         fingerprint is not None and PAIRING in held and read_json(fetch(PAIRING)).get("fingerprint") == fingerprint
     )
@@ -159,7 +165,8 @@ def _claim(options: OutputOptions, repo_id: str, repo_type: str, fingerprint: st
             f"The {repo_type} {repo_id} already holds other work. "
             "Choose another --hub_model_id, or pass --hub_overwrite to replace it."
         )
-    return Repo(repo_id, repo_type, info.sha, bool(info.private and options.hub_public), held, {} if held else licence)
+    goes_public = bool(info.private and options.hub_public)
+    return Repo(repo_id, repo_type, info.sha, goes_public, held, {} if held else licence, None if held else linked)
 
 
 def _licensed(card: str, repo: Repo) -> str:
@@ -171,9 +178,10 @@ def _licensed(card: str, repo: Repo) -> str:
         return with_licence(card, repo.licence)
     former = repo.licence.get("license")
     if own != former:
-        log.warning(
-            "note: the card's licence, %s, replaces %s in the %s %s.", own, former, repo.repo_type, repo.repo_id
-        )
+        # The file is its owner's writing, so it is not deleted.
+        left = f" Its file {repo.licence_file} is still there." if repo.licence_file else ""
+        place = f"{repo.repo_type} {repo.repo_id}"
+        log.warning("note: the card's licence, %s, replaces %s in the %s.%s", own, former, place, left)
     return card
 
 

@@ -1,7 +1,9 @@
 #!/usr/bin/env bash
 # Creates .venv in the checkout and installs the pinned requirements, unless they are there already.
 #
-#   scripts/install.sh [requirements-dev.txt]     PYTHON names the interpreter to build it from (default: python3)
+#   scripts/install.sh [requirements-dev.txt]
+#
+# PYTHON names the interpreter to build it from. The default is the one in .python-version, or else python3.
 
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
@@ -16,9 +18,10 @@ case "$(uname -sm) $(sw_vers -productVersion 2>/dev/null || true)" in
 esac
 
 if [[ ! -x .venv/bin/pip ]]; then
-    python=${PYTHON:-python3}
-    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
-        echo "error: polarkit needs Python 3.11 or later. Name one, as in PYTHON=python3.12." >&2
+    preferred=python$(<.python-version)
+    python=${PYTHON:-$(type -P "$preferred" || echo python3)}
+    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 12))'; then
+        echo "error: polarkit needs Python 3.12 or later. Name one, as in PYTHON=$preferred." >&2
         exit 1
     fi
     "$python" -m venv --without-pip .venv

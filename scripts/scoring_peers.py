@@ -39,7 +39,7 @@ def batches_of(tokenizer: Tokenizer, path: Path, budget: int) -> tuple[list[str]
     lengths = np.array([len(row) for row in rows])
     order, batches, start = np.argsort(-lengths, kind="stable"), [], 0
     while start < len(order):
-        own = order[start : start + max(1, budget // lengths[order[start]])]
+        own = order[start : start + max(1, budget // int(lengths[order[start]]))]
         mask = np.arange(lengths[own[0]]) < lengths[own, None]
         ids = np.ones(mask.shape, np.int64)
         ids[mask] = np.concatenate([rows[row] for row in own])

@@ -12,8 +12,13 @@ fi &
 # The two installs go side by side.
 scripts/install.sh requirements-dev.txt
 # Saved models must give the same scores there. The tests put this folder first on the path of a process of its own.
-[[ -d .venv/transformers-4 ]] || .venv/bin/python -m pip install --quiet --disable-pip-version-check --no-deps \
-    --target .venv/transformers-4 transformers==4.57.6 huggingface-hub==0.36.2 tokenizers==0.22.2
+older="transformers==4.57.6 huggingface-hub==0.36.2 tokenizers==0.22.2"
+if [[ $(cat .venv/transformers-4/pins 2>/dev/null) != "$older" ]]; then
+    rm -rf .venv/transformers-4
+    # shellcheck disable=SC2086
+    .venv/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --target .venv/transformers-4 $older
+    echo "$older" >.venv/transformers-4/pins
+fi
 wait
 export PATH=$PWD/.venv/bin:$PATH
 

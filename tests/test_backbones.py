@@ -2,16 +2,19 @@
 
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from running import predicted, python, read, scores, stored, texts_of, trained
 from safetensors.torch import load_file
 from tiny import FAMILIES, polar_folder, tiny_backbone
 
+from polarkit.errors import UserError
 from polarkit.models.neural import backbone, older_transformers
 from polarkit.settings.config import ModelOptions
 from polarkit.tasks import TASKS
@@ -31,10 +34,13 @@ RUNS = {
     "phi 4": ("phi3", PHI_4 | {"rope_scaling": LONG_ROPE}, {}),
     "modernbert, all global": ("modernbert", {"layer_types": ["full_attention"] * 2, "classifier_pooling": "mean"}, {}),
     "modernbert, reordered": ("modernbert", {"layer_types": ["sliding_attention", "full_attention"]}, {}),
+    "llama, in both directions": ("llama", {"is_causal": False}, {}),
 }
-ONLY_RECENT = [name for name in RUNS if "qwen3_5" in name or "reordered" in name]
+ONLY_RECENT = [name for name in RUNS if re.search("qwen3_5|reordered|both directions|gpt_neox", name)]
 PIPELINE = """
-import json, sys, transformers
+import json, sys, torch, transformers
+# Version 4's DeBERTa is decorated with this, which the latest torch no longer has.
+vars(torch.jit).setdefault("script", lambda function: function)
 results = {}
 for run in sys.argv[2:]:
     try:
@@ -68,7 +74,9 @@ def test_every_family_trains_and_both_versions_give_its_scores_or_refuse_it(data
         base = tiny_backbone(tmp_path / f"base{number}", family, initializer_range=0.2, **changes)
         runs[name] = trained(tmp_path / f"run{number}", task="polartype", data=data, model=base, max_steps=2, **flags)
     assert set(older_transformers.COMPARED) <= {family for family, *_ in RUNS.values()}
-    for version in ("5", "4") if OLDER.is_dir() else ("5",):
+    for version in ("5", "4"):
+        if version == "4" and not OLDER.is_dir():
+            pytest.skip("transformers 4 is missing. scripts/test.sh installs it.")
         results = piped(runs.values(), texts_of(data / "test"), version)
         for name, run in runs.items():
             with subtests.test(f"{name} in transformers {version}"):
@@ -78,6 +86,22 @@ def test_every_family_trains_and_both_versions_give_its_scores_or_refuse_it(data
                 else:
                     assert isinstance(results[run], list), results[run]
                     np.testing.assert_allclose(results[run], scores(stored(run)), atol=1e-5)
+
+
+def test_a_backbone_that_cant_be_trained_as_asked_is_refused(tmp_path):
+    def opened(folder, **options):
+        return backbone.Backbone("--model", str(folder), ModelOptions(**options), TASKS["polar"])
+
+    phi = tiny_backbone(tmp_path / "phi", "phi3", **PHI_4, rope_scaling=LONG_ROPE)
+    with pytest.raises(UserError, match="at most 256 tokens"):
+        opened(phi, max_length=257)
+    settings = read(phi, "tokenizer_config")
+    (phi / "tokenizer_config.json").write_text(json.dumps(settings | {"pad_token": None, "eos_token": None}))
+    with pytest.raises(UserError, match="no padding or end token"):
+        opened(phi)
+    transformers.AutoConfig.for_model("t5gemma").save_pretrained(phi)
+    with pytest.raises(UserError, match="is a t5gemma model"):
+        opened(phi)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])

@@ -90,6 +90,13 @@ def test_a_repo_from_the_hubs_form_is_new_and_keeps_its_licence(hub, tmp_path, f
     assert_hub_has(run)
 
 
+def test_a_card_in_another_encoding_is_named(hub, tmp_path):
+    run = finished_run(tmp_path / "run")
+    (run / "README.md").write_bytes("Modèle".encode("cp1252"))
+    with pytest.raises(UserError, match=r"README\.md is not in UTF-8"):
+        upload.push(flags(), run)
+
+
 def test_the_datas_licence_prevails_over_the_forms_with_a_note(hub, tmp_path, caplog):
     repo = hub.add("alice/run", {"README.md": MIT}, private=True)
     upload.push(flags(), finished_run(tmp_path / "run"))

@@ -136,6 +136,7 @@ def checkout(tmp_path):
     """With nothing to install."""
     (tmp_path / "scripts").mkdir()
     (tmp_path / "requirements.txt").touch()
+    shutil.copy(ROOT / ".python-version", tmp_path)
     return shutil.copy(ROOT / "scripts" / "install.sh", tmp_path / "scripts")
 
 

@@ -67,6 +67,7 @@ FAMILIES = {
     "gemma3": GEMMA,
     "qwen3_5_text": QWEN3_5,
     "qwen3_5": QWEN3_5,
+    "gpt_neox": {"max_position_embeddings": 64, "rotary_pct": 0.5},
     "gpt2": {"max_position_embeddings": 64, "pad_token_id": None},
     "distilbert": {"max_position_embeddings": 64, "hidden_dim": 64},
     "electra": {"max_position_embeddings": 64, "embedding_size": 16},
@@ -104,6 +105,9 @@ def tiny_backbone(folder, family="xlm-roberta", dropout=0.1, dtype=None, mlm_hea
         template = "$A:0 </s>:0 <s>:2"
         words.post_processor = tokenizers.processors.TemplateProcessing(template, None, [("<s>", 0), ("</s>", 2)])
         special |= {"padding_side": "left", "model_input_names": ["input_ids", "token_type_ids", "attention_mask"]}
+    if family == "distilbert":
+        # As its real tokenizer has them, though the model takes no token types.
+        special["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
 
     ids = {"vocab_size": len(pieces) + 50, "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}

@@ -5,13 +5,11 @@ import functools
 import re
 import unicodedata
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.errors import UserError
 from polarkit.tasks import organisers_languages
-
-Value = TypeVar("Value")
 
 LANGUAGE_TAG = re.compile(r"([a-z]{2,3})([-_][a-z0-9]{2,8})*")
 _SPELLINGS = {
@@ -70,7 +68,7 @@ def refuse_slip(name: str, place: str) -> None:
             )
 
 
-def respelled(by_language: Mapping[str, Value]) -> dict[str, Value]:
+def respelled[Value](by_language: Mapping[str, Value]) -> dict[str, Value]:
     """Stored values under today's codes: what was saved for "french" serves "fra", unless that has its own."""
     return {normalise(name): by_language.get(normalise(name), value) for name, value in by_language.items()}
 

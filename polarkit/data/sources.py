@@ -148,7 +148,7 @@ class Reader:
             splits = {cell: split_named_in(cell) for cell in set(table.cells(within))}
             keys = [f"{splits[cell]} {own}" for cell, own in zip(table.cells(within), ids, strict=True)]
         if column and len(repeats := np.flatnonzero(self.seen_ids.earlier(digests(keys)))):
-            fault = f"{table.place(repeats[0], column)}: duplicate id {ids[repeats[0]][:60]!r}."
+            fault = f"{table.place(int(repeats[0]), column)}: duplicate id {ids[repeats[0]][:60]!r}."
             if self.unique_ids:
                 raise UserError(f"{fault} {self._advice_on_duplicates(table)}")
             self.say(f"{fault} Every row is kept, but such ids can't be joined on.", "duplicate ids")

@@ -73,7 +73,7 @@ def _join(task: Task, members: Sequence[Member], name: str, ids: list[str]) -> J
         splits.append(member.splits[name].take(positions[-1]))
 
     def place(number: int, row: int) -> str:
-        return members[number].place(name, positions[number][row])
+        return members[number].place(name, int(positions[number][row]))
 
     def agreed(matrix: str) -> np.ndarray:
         """What any member knows, provided that no two disagree."""
@@ -83,11 +83,11 @@ def _join(task: Task, members: Sequence[Member], name: str, ids: list[str]) -> J
             if getattr(split, matrix) is not None:
                 own = in_label_order(getattr(split, matrix), split.labels, task.labels)
                 if len(clashes := np.argwhere(abs(own - values) > 1e-4)):
-                    row, column = clashes[0]
+                    row, column = clashes[0].tolist()
+                    earlier = members[said_by.item(row, column)]
                     raise UserError(
                         f"The members' labels differ: {matrix}_{task.labels[column]} is {own[row, column]:g} in "
-                        f"{place(number, row)}, but {values[row, column]:g} in {members[said_by[row, column]].ref}. "
-                        + SAME_DATA
+                        f"{place(number, row)}, but {values[row, column]:g} in {earlier.ref}. " + SAME_DATA
                     )
                 said_by[np.isnan(values)] = number
                 values = np.where(np.isnan(values), own, values)

@@ -21,7 +21,7 @@ MIN_SLOPE = 0.01
 
 
 def enough(targets: np.ndarray) -> bool:
-    return min((targets >= 0.5).sum(), (targets < 0.5).sum()) >= MIN_EXAMPLES
+    return min(int((targets >= 0.5).sum()), int((targets < 0.5).sum())) >= MIN_EXAMPLES
 
 
 def fit_calibration(task: Task, prob: np.ndarray, targets: np.ndarray, languages: Languages) -> Calibration:

@@ -119,10 +119,10 @@ def _on_few_examples(
 ) -> float:
     """A handful of positives can't place a threshold, but they do say about how many rows to flag."""
     threshold, known = HALF["pooled"], ~np.isnan(truth)
-    positives = (truth >= 0.5).sum()
+    positives = int((truth >= 0.5).sum())
     # Where only one or two should be flagged, none often is by chance. Then even the highest must be far below.
     telling = positives >= MIN_TO_COUNT or logit(scores).max() < -logit(scores).std()
-    if way == "calibrated" and telling and is_starved((scores[known] >= threshold).sum(), positives):
+    if way == "calibrated" and telling and is_starved(int((scores[known] >= threshold).sum()), positives):
         threshold = threshold_that_flags(scores[known], positives, otherwise=threshold)
     if operating_point and known.any():
         chance = scale(fit_scaling(scores[known], truth[known], languages.take(known)), scores, languages)

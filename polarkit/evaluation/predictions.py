@@ -137,7 +137,7 @@ def read_predictions(subtask: Task, table: Table, options: ReadOptions) -> list[
     predictions = [] if prob is None else [Predictions(table, ids, class_shares(subtask, prob), soft=True)]
     if decided is not None:
         if subtask.label_type == "exclusive" and len(faults := np.flatnonzero(np.abs(decided.sum(axis=1) - 1) > 0)):
-            raise UserError(f"{table.place(faults[0])}: put a 1 in exactly one of {listing(subtask.labels)}.")
+            raise UserError(f"{table.place(int(faults[0]))}: put a 1 in exactly one of {listing(subtask.labels)}.")
         predictions.append(Predictions(table, ids, decided))
     return predictions
 

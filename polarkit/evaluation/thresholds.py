@@ -18,9 +18,9 @@ def has_few_examples(task: Task, targets: np.ndarray) -> np.ndarray:
     return (positives > 0) & (negatives > 0) & (examples < FEW_EXAMPLES)
 
 
-def is_starved(flagged: np.ndarray, positives: np.ndarray) -> np.ndarray:
+def is_starved(flagged: np.ndarray | int, positives: np.ndarray | int) -> np.ndarray:
     """Whether a label is flagged on clearly fewer rows than have it."""
-    return 3 * flagged < 2 * positives
+    return np.asarray(3 * flagged < 2 * positives)
 
 
 def threshold_that_flags(scores: np.ndarray, count: int, otherwise: float) -> float:

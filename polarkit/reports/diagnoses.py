@@ -90,5 +90,5 @@ def reliability(split: Probabilities, label: str) -> Reliability:
     known = ~np.isnan(prob + gold)
     place = np.minimum((prob[known] * BINS).astype(int), BINS - 1)
     expected, found, rows = (np.bincount(place, weights, BINS) for weights in (prob[known], gold[known], None))
-    bins = [(expected[i] / rows[i], found[i] / rows[i], int(rows[i])) for i in np.flatnonzero(rows)]
-    return Reliability(label, bins, np.abs(expected - found).sum() / max(rows.sum(), 1))
+    bins = [(float(expected[i] / rows[i]), float(found[i] / rows[i]), int(rows[i])) for i in np.flatnonzero(rows)]
+    return Reliability(label, bins, np.abs(expected - found).sum() / max(int(rows.sum()), 1))

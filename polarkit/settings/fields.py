@@ -5,13 +5,10 @@ import difflib
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from polarkit.errors import UserError
 from polarkit.settings.values import boolean
-
-Config = TypeVar("Config")
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -55,7 +52,7 @@ def settings_of(config: Any) -> dict[str, Setting]:
     return {field.name: field.metadata["setting"] for field in fields if field.metadata}
 
 
-def from_keywords(config_class: type[Config], keywords: Mapping[str, Any]) -> Config:
+def from_keywords[Config](config_class: type[Config], keywords: Mapping[str, Any]) -> Config:
     """Check the keywords as flags are checked. None stands for a setting's default."""
     settings = settings_of(config_class)
     switches = {flag: (name, value) for name, own in settings.items() for flag, value in own.switches.items()}
@@ -85,7 +82,7 @@ def from_keywords(config_class: type[Config], keywords: Mapping[str, Any]) -> Co
     return config_class(**values)
 
 
-def takes_keywords_of(config_class: type) -> Callable[[Function], Function]:
+def takes_keywords_of[Function: Callable[..., Any]](config_class: type) -> Callable[[Function], Function]:
     """Spell out a function's `**settings` for `help()` and for completion in a notebook."""
 
     def decorate(function: Any) -> Any:

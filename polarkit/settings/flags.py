@@ -1,11 +1,12 @@
 """Command-line flags from a configuration's fields. This is the package's only use of argparse."""
 
 import argparse
+import inspect
 from collections.abc import Callable, Collection
 from typing import Any
 
 from polarkit.settings import values
-from polarkit.settings.fields import Config, Setting, from_keywords, settings_of
+from polarkit.settings.fields import Setting, from_keywords, settings_of
 
 
 def new_parser(description: str | None) -> argparse.ArgumentParser:
@@ -35,7 +36,7 @@ def add_flags(
     for group_class in config_class.__mro__:
         if "title" in vars(group_class):
             group = parser.add_argument_group(vars(group_class)["title"])
-            for name in vars(group_class)["__annotations__"]:
+            for name in inspect.get_annotations(group_class):
                 if name in remaining:
                     _add_flag(group, name, remaining.pop(name), name in positional, name in required)
 
@@ -45,7 +46,7 @@ def given_settings(args: argparse.Namespace, config_class: type) -> dict[str, An
     return {name: getattr(args, name) for name in settings_of(config_class)}
 
 
-def config_from(args: argparse.Namespace, config_class: type[Config]) -> Config:
+def config_from[Config](args: argparse.Namespace, config_class: type[Config]) -> Config:
     return from_keywords(config_class, given_settings(args, config_class))
 
 

@@ -6,11 +6,9 @@ import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
-
-Number = TypeVar("Number", int, float)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +43,9 @@ def one_of(*choices: str) -> OneOf:
     return OneOf(lambda: choices)
 
 
-def number(kind: type[Number], low: float, high: float = math.inf, *, above: bool = False) -> Callable[[Any], Number]:
+def number[Number: (int, float)](
+    kind: type[Number], low: float, high: float = math.inf, *, above: bool = False
+) -> Callable[[Any], Number]:
     def parse(value: Any) -> Number:
         wanted = numbers.Integral if kind is int else numbers.Real
         try:

@@ -15,7 +15,8 @@ Licence = dict[str, Any]
 def objection(card: str, repo_type: str) -> str | None:
     """Why the Hub would refuse a commit with this card. `RepoCard.validate` would ask without the user's token."""
     question = {"content": card, "repoType": repo_type}
-    answer = get_session().post(f"{constants.ENDPOINT}/api/validate-yaml", json=question, headers=build_hf_headers())
+    url, timeout = f"{constants.ENDPOINT}/api/validate-yaml", constants.DEFAULT_REQUEST_TIMEOUT
+    answer = get_session().post(url, json=question, headers=build_hf_headers(), timeout=timeout)
     try:
         hf_raise_for_status(answer)
     except BadRequestError as error:

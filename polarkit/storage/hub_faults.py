@@ -10,12 +10,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from time import sleep, time
-from typing import TypeVar
 
 from polarkit.errors import UserError
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 # Seconds before each new attempt, where the Hub does not say. A rate limit's add up to its window of five minutes.
 RETRY_WAITS = (1, 4, 10)
@@ -43,7 +41,7 @@ class NotJson(Exception):
     """A gateway's or a proxy's web page. The client parses some answers first, so their status is lost."""
 
 
-def retrying(action: Callable[[], T]) -> T:
+def retrying[T](action: Callable[[], T]) -> T:
     """Repeat an action after a rate limit, a server fault or a broken connection. The client does so for few."""
     for attempt in range(len(RETRY_WAITS)):
         try:
@@ -59,7 +57,7 @@ def retrying(action: Callable[[], T]) -> T:
     return _attempt(action)
 
 
-def _attempt(action: Callable[[], T]) -> T:
+def _attempt[T](action: Callable[[], T]) -> T:
     try:
         return action()
     except json.JSONDecodeError as error:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
@@ -24,7 +24,6 @@ NOT_THE_MODEL = {"probabilities", "adapter", "metrics.json", "history.json", "re
 
 Count = Annotated[int, Meta(ge=1)]
 NotNegative = Annotated[float, Meta(ge=0)]
-Schema = TypeVar("Schema", bound=Struct)
 
 
 def require(holds: object, fault: str) -> None:
@@ -243,7 +242,7 @@ def terms_of(record: dict[str, Any]) -> Terms:
     return Terms(terms.credit, terms.license or next(named, None))
 
 
-def _checked(path: Path, schema: type[Schema]) -> Schema:
+def _checked[Schema: Struct](path: Path, schema: type[Schema]) -> Schema:
     content = path.read_bytes()
     try:
         version = msgspec.json.decode(content, type=Version).format_version

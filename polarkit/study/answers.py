@@ -100,7 +100,7 @@ def _chances(table: Table) -> np.ndarray:
     if not (column := table.find(CHANCE)):
         return np.full(len(table), np.nan)
     chance = numbers_in(table, column)
-    if len(wrong := np.flatnonzero(~((chance > 0) & (chance <= 1)))):
+    if wrong := np.flatnonzero(~((chance > 0) & (chance <= 1))).tolist():
         raise UserError(
             f"{table.place(wrong[0], column)}: {table.cells(column)[wrong[0]][:40]!r} is not a chance above 0 and up "
             "to 1. Restore it from the sample as it was drawn. Rows that were not drawn at random must be left out, "

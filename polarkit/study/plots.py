@@ -71,7 +71,8 @@ class Plot:
 
 def plot(names: Sequence[str], periods: Sequence[str | None], groups: Groups, found: Estimate) -> Plot:
     """`names` and `periods` describe the columns of the groups' keys."""
-    figures = list(zip(np.bincount(groups.codes), found.labelled, found.share, found.low, found.high, strict=True))
+    posts = np.bincount(groups.codes).tolist()
+    figures = list(zip(posts, found.labelled, found.share, found.low, found.high, strict=True))
     title = " and ".join(period or name for name, period in zip(names, periods, strict=True))
     time = next((place for place, period in enumerate(periods) if period), None)
     dated = [] if time is None else sorted({key[time] for key in groups.keys} - {BLANK})

@@ -146,7 +146,7 @@ def _labels_of(table: Table, asked: Sequence[str] | None) -> list[str]:
 def _probabilities(table: Table, label: str) -> np.ndarray:
     column = table.require(f"prob_{label}", "All the files of a scored table need the same labels.")
     prob = numbers_in(table, column)
-    if len(wrong := np.flatnonzero(~((prob >= 0) & (prob <= 1)))):
+    if wrong := np.flatnonzero(~((prob >= 0) & (prob <= 1))).tolist():
         cell = table.cells(column)[wrong[0]]
         raise UserError(
             f"{table.place(wrong[0], column)}: {cell[:40]!r} is not a probability from 0 to 1. "

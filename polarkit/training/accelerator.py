@@ -58,6 +58,7 @@ def _start(plan: TrainingPlan, log_folder: Path) -> Accelerator:
         broadcast_buffers=False,
         gradient_as_bucket_view=True,
         # Some architectures, such as XLNet and BigBird, have weights that their classifier never reads.
+        # The search slows each step, and the tests show that the packed families have none.
         find_unused_parameters=not is_packable(backbone.config),
     )
     try:

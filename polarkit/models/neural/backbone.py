@@ -45,6 +45,8 @@ class Backbone:
             raise UserError(f"{flag} {ref} holds no fine-tuned transformer. Name a run that pipeline() can load.")
         self.config, tokenizer = self._open()
         self.text_config = text_config(self.config)
+        if not hasattr(self.text_config, "hidden_size"):
+            raise UserError(f"{flag} {ref} is a {self.config.model_type} model, which polarkit can't train yet.")
         shortening = self._shortening(options.layers)
         self.text_config.update(shortening)
         # A probe stores the model without the task's labels.
@@ -59,6 +61,8 @@ class Backbone:
 
         # A decoder has no padding token, and finds a text's last token by the one in its config.
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        if tokenizer.pad_token is None:
+            raise UserError(f"The tokenizer of {flag} {ref} has no padding or end token. Save it with a pad_token.")
         if getattr(self.text_config, "pad_token_id", None) is None or not self._is_encoder():
             self.config.pad_token_id = self.text_config.pad_token_id = tokenizer.pad_token_id
         tokenizer.model_max_length = self._length(options.max_length, tokenizer.model_max_length)
@@ -109,7 +113,7 @@ class Backbone:
                 del tokenizer.init_kwargs[name]
         tokenizer.save_pretrained(folder)
         with quietly():
-            make_readable(folder, model.config, tokenizer)
+            make_readable(folder, model, tokenizer)
 
     def _open(self) -> tuple[Any, Any]:
         config = self.load(transformers.AutoConfig.from_pretrained, trust_remote_code=False)

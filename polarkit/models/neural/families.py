@@ -29,6 +29,10 @@ def most_tokens(config: Any) -> int | None:
     positions = getattr(text_config(config), "max_position_embeddings", None) or 0
     if config.model_type in (*ROBERTA_FAMILY, "mpnet", "xlm-roberta-xl", "longformer"):
         positions -= config.pad_token_id + 1
+    for rotary in rotary_settings(config):
+        if rotary["rope_type"] == "longrope":
+            # One longer text would switch its whole batch to other frequencies, and so change the others' scores.
+            positions = min(positions, rotary["original_max_position_embeddings"])
     return positions if positions > 0 else None
 
 

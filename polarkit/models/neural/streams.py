@@ -3,12 +3,8 @@
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 from joblib import cpu_count
-
-Batch = TypeVar("Batch")
-Output = TypeVar("Output")
 
 
 def core_count() -> int:
@@ -17,7 +13,7 @@ def core_count() -> int:
     return int(asked) if asked.isdecimal() and int(asked) else cpu_count()
 
 
-def in_streams(
+def in_streams[Batch, Output](
     run: Callable[[Batch], Output], batches: Iterable[Batch], streams: int, begin: Callable[[], None] | None = None
 ) -> list[Output]:
     """Each batch's output, in order. Each stream's thread first calls `begin`."""

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +13,7 @@ from onnx_ir.passes import common as passes
 from polarkit.models.neural.streams import core_count
 from polarkit.models.portable.sessions import MODEL_FILE, open_session
 
-Value: TypeAlias = ir.Value
+type Value = ir.Value
 # The first with a fused Attention. ONNX Runtime runs it from 1.23.
 OPSET, IR_VERSION = 23, 11
 # Operators outside the standard set: ONNX Runtime's own, and the standard ones for classical models.
@@ -46,7 +46,7 @@ class Graph:
         return functools.partial(self._add, operator)
 
     def input(self, name: str, dtype: str, *shape: str) -> Value:
-        value = Value(name=name, type=ir.TensorType(ir.DataType[dtype]), shape=ir.Shape(shape))
+        value = ir.Value(name=name, type=ir.TensorType(ir.DataType[dtype]), shape=ir.Shape(shape))
         self.nodes.inputs.append(value)
         return value
 
@@ -64,7 +64,7 @@ class Graph:
         array = np.asarray(values, order="C")
         array = array.astype(np.float32) if array.dtype.kind == "f" and array.dtype != np.float32 else array
         name = self._new_name()
-        value = Value(name=name, const_value=ir.Tensor(array, name=name))
+        value = ir.Value(name=name, const_value=ir.Tensor(array, name=name))
         self.nodes.register_initializer(value)
         return value
 
@@ -116,7 +116,7 @@ class Graph:
         values = [own if own is None or isinstance(own, ir.Value) else self.constant(own) for own in inputs]
         if domain := DOMAINS.get(operator, ""):
             self.nodes.opset_imports[domain] = DOMAIN_VERSIONS[domain]
-        results = [Value(name=self._new_name()) for _ in range(outputs)]
+        results = [ir.Value(name=self._new_name()) for _ in range(outputs)]
         self.nodes.append(ir.node(operator, values, attributes, domain=domain, outputs=results))
         return results[0] if outputs == 1 else results
 

@@ -77,7 +77,7 @@ def _ngram_logits(graph: Graph, ngrams: Arrays, texts: Value, rows: Value, bucke
         buckets, keys_int64s=ngrams["buckets"].tolist(), values_int64s=list(range(known)), default_int64=known
     )
     # One more row, of zeros, stands for every n-gram that the head does not know.
-    idf, weights = np.append(ngrams["idf"], 0), np.vstack([ngrams["weights"], np.zeros(labels)])
+    idf, weights = np.pad(ngrams["idf"], (0, 1)), np.vstack([ngrams["weights"], np.zeros(labels)])
     values = graph.Unsqueeze(graph.Mul(counts, graph.Gather(idf, columns)), [1])
     terms = graph.Mul(values, graph.Concat(graph.Gather(weights, columns), values, axis=1))
     zeros = graph.ConstantOfShape(graph.Concat(texts, [labels + 1], axis=0))
