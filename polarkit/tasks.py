@@ -75,6 +75,19 @@ class Task(msgspec.Struct, frozen=True):
             targets[langs == lang, self.labels.index(label)] = np.nan
         return targets
 
+    def doubting_parent(self, langs: np.ndarray) -> Task:
+        """With the parent unreliable in each of these rows' languages that has an unreliable child.
+
+        A post that has only the child that nobody marked was given no parent either. The parent's 1s are right, but
+        to keep them alone would teach that it always holds. So it is learnt from the other languages, if there are any.
+        """
+        present = set(langs)
+        affected = sorted(present.intersection(lang for lang, _ in self.unreliable_cells))
+        if not self.parent or len(affected) == len(present):
+            return self
+        cells = dict.fromkeys([*self.unreliable_cells, *((lang, self.parent) for lang in affected)])
+        return msgspec.structs.replace(self, unreliable_cells=tuple(cells))
+
     def trusting_all_labels(self) -> Task:
         return msgspec.structs.replace(self, unreliable_cells=())
 

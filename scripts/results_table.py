@@ -41,11 +41,14 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
         type=argument_type(names),
         help="a column for each of these and for their mean, in place of the whole score",
     )
+    flag("--without", type=argument_type(names), help="languages to leave out of a score that is a mean over languages")
     flag("--published", default="Published", help="the heading of the last column")
     flag("--confusion", action="store_true", help="print confusion matrices of a binary or exclusive task instead")
     args = parser.parse_args(argv)
     if any(len(row) < 2 for row in args.row):
         parser.error("--row takes a label and a pattern")
+    if args.languages and args.without:
+        parser.error("give --languages or --without, not both")
     return args
 
 
@@ -65,6 +68,12 @@ def figures(run: Path, args: argparse.Namespace) -> Iterator[tuple[tuple[str, ..
                 ours = track["by_language"]
                 langs = [lang for lang in args.languages or () if lang in ours]
                 groups = {lang: [lang] for lang in langs} | {"mean": langs}
+                if ours.keys() & set(args.without or ()):
+                    if task in TASKS and TASKS[task].rules.pools_languages:
+                        raise UserError(f"The score of {task} is no mean over languages. Leave out --without.")
+                    groups = {"": [lang for lang in ours if lang not in args.without]}
+                    if not groups[""]:
+                        continue
                 values = {
                     name: (statistics.fmean(ours[lang] for lang in own), interval_of_mean(track, own))
                     for name, own in groups.items()

@@ -134,9 +134,11 @@ def test_a_failed_extra_member_is_left_out_and_a_limit_on_rows_covers_all(job, t
 
 
 def test_the_lineup_follows_the_rows_and_the_hardware():
-    def chosen(*situation):
-        return [choices[0].name for choices in lineup.further_members(*situation)]
+    def chosen(backbone, rows, gpu_memory, languages=("eng", "arb", "zho", "und", "khm")):
+        return [choices[0].name for choices in lineup.further_members(backbone, np.resize(languages, rows), gpu_memory)]
 
+    assert chosen(None, 5000, 0, ["eng", "khm"])[:2] == ["probe-labse", "probe-mpnet"]
+    assert chosen(None, 500, 0, ["khm"]) == ["probe-mpnet"]
     assert chosen(None, 500, 0) == ["probe-mpnet"]
     assert chosen(None, 500, 16 << 30) == ["probe-mpnet", "xlm-roberta-large"]
     assert chosen(None, 500, 4 << 30) == ["probe-mpnet", "fine-tuned-minilm"]

@@ -5,11 +5,12 @@ import importlib
 import numpy as np
 import pandas as pd
 import pytest
-from running import predicted, probabilities, read
-from test_recipes import run, score_of, steps_of
+from running import predicted, probabilities, read, trained
+from test_recipes import run, score_of, shell, steps_of
 from tiny import polar_folder, tiny_backbone
 
 import predict
+from scripts import results_table
 
 
 @pytest.fixture
@@ -25,6 +26,28 @@ def test_it_runs_to_the_submissions_and_the_student_and_skips_what_is_finished(t
     assert sorted(file.name for file in (out / "submissions").iterdir()) == [f"subtask_{n}.zip" for n in (1, 2, 3)]
     assert read(out / "student", "run")["flags"]["teacher"] == "ensemble"
     assert (out / "ensemble" / "report.html").exists()
+
+
+def test_seeds_and_a_decoder_join_the_ensemble(tmp_path, argv):
+    decoder, out = tiny_backbone(tmp_path / "decoder", "qwen3"), tmp_path / "runs"
+    run("best_polar.sh", tmp_path, *argv, "--seeds", "2", "--decoders", decoder, "--probe", "none")
+    names = [member["name"] for member in read(out / "ensemble", "ensemble")["members"]]
+    flags = {folder.parent.name: read(folder.parent, "run")["flags"] for folder in out.glob("*coder-*/run.json")}
+    wanted = {"encoder-0": (42, False), "encoder-0-seed-142": (142, False), "decoder-0": (42, True)}
+    assert {name: (own["seed"], own["lora"]) for name, own in flags.items()} == wanted
+    # A member that has collapsed on so few rows is left out, but must be named.
+    notes = " ".join(read(out / "ensemble", "ensemble")["notes"])
+    assert all(name in names or name in notes for name in wanted)
+    assert "--seeds takes a count" in shell("best_polar.sh", *argv, "--seeds", "1,2").stderr
+
+
+def test_a_table_without_a_language_has_the_mean_of_the_others(tmp_path, capsys):
+    data = polar_folder(tmp_path / "data", (30, 10, 10), ("eng", "ita", "spa"))
+    by_language = read(trained(tmp_path / "run", task="polartype", data=data, model="tfidf"), "metrics")["test"]
+    by_language = by_language["polartype"]["by_language"]
+    capsys.readouterr()
+    results_table.main([str(tmp_path), "--row", "Ours", "run", "--splits", "test", "--without", "ita"])
+    assert f"| {(by_language['eng'] + by_language['spa']) / 2:.3f} [" in capsys.readouterr().out
 
 
 def test_it_pushes_an_ensemble_that_others_can_apply(tmp_path, argv, hub):

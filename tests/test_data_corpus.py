@@ -11,10 +11,13 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from conftest import ROOT
 from hub_server import hub  # noqa: F401
+from running import stored, trained
 
 from polarkit.data.check import describe
 from polarkit.data.corpus import load_corpus, read_unlabelled
@@ -156,6 +159,20 @@ def test_a_hub_dataset_with_class_labels(tmp_path, hub):  # noqa: F811
     assert (corpus.task.label_type, corpus.task.labels) == ("exclusive", ("neg", "pos"))
     assert corpus.train.gold[:, 1].tolist() == [int(text.split()[1]) % 2 for text in corpus.train.texts]
     assert len(corpus.test) == 2 and np.isnan(corpus.test.gold).all()
+
+
+@pytest.mark.parametrize("task", ["stereotype", "implicitness"])
+@pytest.mark.parametrize("layout", ["csv", "parquet"])
+def test_a_hub_dataset_in_the_columns_of_detests_trains_by_id(tmp_path, hub, task, layout):  # noqa: F811
+    sample = ROOT / "examples" / "detests-sample"
+    files = {file.name: file.read_bytes() for file in sample.glob("*.csv")}
+    if layout == "parquet":
+        tables = {name: pd.read_csv(sample / f"{name}.csv").to_parquet() for name in ("train", "test")}
+        files = {f"data/{name}-00000-of-00001.parquet": table for name, table in tables.items()}
+    hub.add("CLiC-UB/DETESTS-Dis", files, kind="dataset")
+    options = {"task": task, "model": "tfidf", "text_preparation": "context"}
+    by_id = trained(tmp_path / "by id", data="CLiC-UB/DETESTS-Dis", **options)
+    pd.testing.assert_frame_equal(stored(by_id), stored(trained(tmp_path / "local", data=sample, **options)))
 
 
 def test_a_dataset_card_names_the_splits_and_configurations(tmp_path):

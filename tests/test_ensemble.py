@@ -146,6 +146,26 @@ def test_cells_that_no_member_covers_stay_unknown(tmp_path, runs, capsys):
     assert "no member gives a probability" in capsys.readouterr().out
 
 
+def test_the_stack_finds_a_member_that_wins_some_languages_and_loses_others(tmp_path):
+    task = TASKS["polardetect"]
+    truth = world(task, rows=6000, langs=("khm", "tur"))
+    strong, weak = ([opinions(task, truth, seed, noise=noise) for seed in (1, 2)] for noise in (0.3, 3.0))
+    runs = []
+    for number, wins in enumerate(("khm", "tur")):
+        # One seed gives both views the same order of rows.
+        splits = {
+            name: replace(own, prob=np.where(own.langs[:, None] == wins, own.prob, weak[number][name].prob))
+            for name, own in strong[number].items()
+        }
+        runs.append(write_run(tmp_path / wins, task, splits))
+    record, metrics, _ = combine(tmp_path / "auto", *runs)
+    stacker = record["stackers"]["polarization"]
+    khmer, turkish = (np.add(stacker["weights"][:3], stacker["by_language"][lang][:3])[1:] for lang in ("khm", "tur"))
+    assert khmer[0] > 2 * khmer[1] and turkish[1] > 2 * turkish[0]
+    vote = combine(tmp_path / "vote", *runs, "--method", "adaptive")[1]
+    assert metrics["test"][task.name]["score"] > vote["test"][task.name]["score"] + 0.01
+
+
 def test_the_italian_cells_enter_the_fit_only_on_request(tmp_path):
     task = TASKS["polartype"]
     truth = world(task)

@@ -4,12 +4,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
+from polarkit.data.languages import normalise
+from polarkit.data.posts import UNKNOWN_LANGUAGE
 from polarkit.models.kinds.probe import Probe
 from polarkit.models.kinds.tfidf import Tfidf
 from polarkit.settings.config import MINILM, ModelOptions, TrainConfig
 from polarkit.settings.values import listed_references
 
 MPNET = "sentence-transformers/paraphrase-multilingual-mpnet-base-v2"
+# Those that its model card lists. MiniLM has the same, and LaBSE about twice as many.
+MPNET_LANGUAGES = (
+    "ar bg ca cs da de el en es et fa fi fr gl gu he hi hr hu hy id it ja ka ko ku lt lv mk mn mr ms my nb nl pl pt ro "
+    "ru sk sl sq sr sv th tr uk ur vi zh"
+)
+# With a larger share of the rows in other languages, LaBSE is the probe that the time must be enough for.
+MOST_UNCOVERED = 0.25
 # Each further member slows down all scoring, and with fewer rows than this it gains too little to repay that.
 ROWS_FOR_MORE = 1000
 # Bytes that a GPU needs to fine-tune XLM-R-large.
@@ -33,15 +44,10 @@ class Choice:
 FIRST = Choice("tfidf", Tfidf.name)
 
 
-def further_members(backbone: str | None, rows: int, gpu_memory: int) -> Iterator[list[Choice]]:
+def further_members(backbone: str | None, langs: np.ndarray, gpu_memory: int) -> Iterator[list[Choice]]:
     """For each, its choices from the best to the cheapest. The first that fits into the time left is trained."""
-    if backbone:
-        yield [Choice("probe", Probe.name, backbone)]
-    else:
-        yield [Choice("probe-mpnet", Probe.name, MPNET), Choice("probe-minilm", Probe.name, MINILM)]
-    if not backbone and rows >= ROWS_FOR_MORE:
-        yield [Choice("probe-labse", Probe.name, Probe.default_backbone)]
-    if not gpu_memory and rows < ROWS_FOR_MORE:
+    yield from [[Choice("probe", Probe.name, backbone)]] if backbone else _usual_probes(langs)
+    if not gpu_memory and len(langs) < ROWS_FOR_MORE:
         return
     if backbone:
         # The folder's absolute path, since a name such as `probe` would be taken for a kind.
@@ -50,3 +56,12 @@ def further_members(backbone: str | None, rows: int, gpu_memory: int) -> Iterato
     else:
         large = [Choice("xlm-roberta-large", ModelOptions.model)] if gpu_memory >= LARGE_GPU else []
         yield [*large, Choice("fine-tuned-minilm", MINILM)]
+
+
+def _usual_probes(langs: np.ndarray) -> list[list[Choice]]:
+    mpnet = [Choice("probe-mpnet", Probe.name, MPNET), Choice("probe-minilm", Probe.name, MINILM)]
+    if len(langs) < ROWS_FOR_MORE:
+        return [mpnet]
+    labse = [Choice("probe-labse", Probe.name, Probe.default_backbone)]
+    covered = {UNKNOWN_LANGUAGE, *map(normalise, MPNET_LANGUAGES.split())}
+    return [labse, mpnet] if np.mean([lang not in covered for lang in langs]) > MOST_UNCOVERED else [mpnet, labse]

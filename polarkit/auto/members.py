@@ -37,7 +37,7 @@ class MemberTrainer:
         self.folder = out.draft / MEMBERS_FOLDER
         self.notes: list[str] = []
         self.first = TrainingPlan(FIRST.config(config, config.folds), corpus, is_member=True)
-        self.lineup = list(further_members(config.backbone, len(self.first.folds[0].train), gpu_memory()))
+        self.lineup = list(further_members(config.backbone, self.first.folds[0].train.langs, gpu_memory()))
         self._plans: dict[Choice, TrainingPlan] = {}
 
     def plan(self, choice: Choice) -> TrainingPlan:
