@@ -54,9 +54,9 @@ def fit_members(config: EnsembleConfig) -> tuple[list[Member], EnsembleResult, d
     posts = labelled_splits(config.fit_on, config, task) if config.fit_on else {}
     members = [rescored(member, task, posts) if posts else member for member in members]
     members, left_out = screen(task, members)
-    task = task.doubting_parent(members[0].splits["validation"].langs)
-    options = replace(options, task=task, priors=tuple(member.prior for member in members))
     aligned, unused = align(task, members)
+    task = task.doubting_parent(aligned["validation"].split.gold, aligned["validation"].split.langs)
+    options = replace(options, task=task, priors=tuple(member.prior for member in members))
     weights = [given[member.name] for member in members]
     shares = tuple(weight / sum(weights) for weight in weights) if config.weights else None
     asked = Candidate(method, shares) if method else None

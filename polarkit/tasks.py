@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 LabelType = Literal["independent", "binary", "exclusive"]
 # macro_f1: the mean of each label's positive F1. two_class_f1: the mean F1 of a binary label's two classes.
 Metric = Literal["macro_f1", "two_class_f1", "icm"]
+# The rows in other languages that it takes to replace a language's parent label, for each row of its own.
+LEAST_TEACHING = 0.5
 
 
 class Task(msgspec.Struct, frozen=True):
@@ -75,18 +77,21 @@ class Task(msgspec.Struct, frozen=True):
             targets[langs == lang, self.labels.index(label)] = np.nan
         return targets
 
-    def doubting_parent(self, langs: np.ndarray) -> Task:
-        """With the parent unreliable in each of these rows' languages that has an unreliable child.
+    def with_unreliable_parent(self) -> Task:
+        """A post that has only a child that nobody marked was given no parent either."""
+        parents = [(lang, self.parent) for lang, _ in self.unreliable_cells if self.parent]
+        return msgspec.structs.replace(self, unreliable_cells=tuple(dict.fromkeys([*self.unreliable_cells, *parents])))
 
-        A post that has only the child that nobody marked was given no parent either. The parent's 1s are right, but
-        to keep them alone would teach that it always holds. So it is learnt from the other languages, if there are any.
+    def doubting_parent(self, gold: np.ndarray, langs: np.ndarray) -> Task:
+        """`with_unreliable_parent`, if these rows have that fault, and other languages can teach the parent instead.
+
+        The parent's 1s are right, but to keep them alone would teach that it always holds.
         """
-        present = set(langs)
-        affected = sorted(present.intersection(lang for lang, _ in self.unreliable_cells))
-        if not self.parent or len(affected) == len(present):
-            return self
-        cells = dict.fromkeys([*self.unreliable_cells, *((lang, self.parent) for lang in affected)])
-        return msgspec.structs.replace(self, unreliable_cells=tuple(cells))
+        unreliable = np.isnan(self.mask_unreliable(np.zeros(gold.shape), langs))
+        affected = unreliable.any(axis=1)
+        has_fault = affected.any() and not (gold[unreliable] > 0).any()
+        can_be_taught = (~affected).sum() >= LEAST_TEACHING * affected.sum()
+        return self.with_unreliable_parent() if has_fault and can_be_taught else self
 
     def trusting_all_labels(self) -> Task:
         return msgspec.structs.replace(self, unreliable_cells=())

@@ -33,6 +33,7 @@ fi
 IFS=, read -ra encoders <<<"${backbones:-FacebookAI/xlm-roberta-large}"
 IFS=, read -ra adapted <<<"$decoders"
 [[ ${seeds:=3} =~ ^[1-9][0-9]?$ ]] || fail "--seeds takes a count from 1 to 99, such as 3."
+[[ $seeds == 1 || " ${overrides[*]-}" != *" --seed"* ]] || fail "--seed would make the members alike. Add --seeds 1."
 only=(${languages:+--languages "$languages"})
 
 # shared NAME REPO FLAG...: trains, and with --hub pushes. The same flags on a finished run only push it.
@@ -77,7 +78,8 @@ shared student "$hub" --model "${student:-${encoders[0]}}" --teacher "$output_di
 table "Macro-F1, mean over languages" --splits test --published "Published, full test set" "${rows[@]}" \
     --row "Ensemble (published: the best system in each subtask)" ensemble .818 .619 .533 --row Student student
 # Our handling of the Italian labels was informed by test labels, so the scores are also given without them.
-[[ $languages ]] || table "The same, without Italian" --splits test --without ita --published "Published" "${rows[@]}" \
+# The published ones are then UTokyo's, SMASH's and SMASH's means over the other languages of the leaderboards.
+[[ $languages ]] || ! compgen -G "$data/test/ita.*" >/dev/null || table "The same, without Italian" --splits test --without ita --published "Published" "${rows[@]}" \
     --row "Ensemble (published: the best system in each subtask)" ensemble .828 .627 .533 --row Student student
 echo
 [[ -z $small ]] || echo "This was a small trial, so its scores can't be compared with the published ones."

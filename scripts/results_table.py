@@ -41,7 +41,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
         type=argument_type(names),
         help="a column for each of these and for their mean, in place of the whole score",
     )
-    flag("--without", type=argument_type(names), help="languages to leave out of a score that is a mean over languages")
+    flag("--without", type=argument_type(names), help="languages to leave out of a mean over languages")
     flag("--published", default="Published", help="the heading of the last column")
     flag("--confusion", action="store_true", help="print confusion matrices of a binary or exclusive task instead")
     args = parser.parse_args(argv)
@@ -62,6 +62,9 @@ def matching(folder: Path, pattern: str) -> list[Path]:
 def figures(run: Path, args: argparse.Namespace) -> Iterator[tuple[tuple[str, ...], Estimate]]:
     """Each score and its interval, under its column: (split, task, metric, language)."""
     metrics = read_json(run / "metrics.json")
+    scored = {lang for split in args.splits for own in metrics.get(split, {}).values() for lang in own["by_language"]}
+    if scored and (missing := set(args.without or ()) - scored):
+        raise UserError(f"--without names {min(missing)}, but {run} has scores for {', '.join(sorted(scored))}.")
     for split in args.splits:
         for task, hard in metrics.get(split, {}).items():
             for track in filter(None, (hard, hard.get("soft"))):

@@ -103,7 +103,7 @@ def translate(texts: list[str], tokenizer: Any, model: Any, args: argparse.Names
 def label_columns(posts: Posts, task: Task) -> dict[str, Any]:
     """The labels in the form that the task reads them, with votes as their mean."""
     # Under another language's name, a cell that is known to be wrong would pass for a sound one.
-    values = task.mask_unreliable(posts.column("soft"), posts.langs)
+    values = task.with_unreliable_parent().mask_unreliable(posts.column("soft"), posts.langs)
     if task.column:
         held = [[task.labels[label] for label in np.flatnonzero(row == 1)] for row in posts.gold]
         return {

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from running import predicted, probabilities, trained, weight_gap
+from running import predicted, probabilities, python, trained, weight_gap
 from tiny import polar_folder, tiny_backbone
 
 from polarkit.models.fast import clipping, cpu, cuda_graphs, self_check
@@ -75,3 +75,18 @@ def test_a_check_draws_none_of_a_runs_random_numbers(onednn):
     cpu.onednn_works(torch.float32)
     assert clipping.works(CPU)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+INTERPRETED = """
+import torch, transformers
+from polarkit.models.neural import attention, batches
+for family in ("bert", "llama"):
+    config = transformers.AutoConfig.for_model(family, hidden_size=32, num_attention_heads=2)
+    print(attention.kernel_error(batches.Batcher(config, 0, 4096, packed=True), torch.device("cpu"), torch.float16))
+"""
+
+
+def test_the_gpu_kernel_matches_plain_attention_in_tritons_interpreter():
+    pytest.importorskip("triton")
+    errors = python("-c", INTERPRETED, TRITON_INTERPRET="1").stdout.split()
+    assert len(errors) == 2 and max(map(float, errors)) < 0.002

@@ -1,6 +1,7 @@
 """How long a member will take on this machine, before its weights are downloaded."""
 
 import functools
+from itertools import pairwise
 from time import perf_counter
 from typing import NamedTuple
 
@@ -63,16 +64,15 @@ def cost_of(plan: TrainingPlan) -> Cost:
 
 @functools.cache
 def operations_a_second(precision: str | None) -> float:
-    """Timed now, so that it also shows how busy the machine is."""
+    """The best of several products. A busy moment must not cost a member, and one that stays slow is stopped later."""
     device = own_device()
     size = 1024 if device.type == "cpu" else 4096
     if precision is None or (precision, device.type) == ("fp16", "cpu"):
         precision = training_precision(device, size)
     matrix = torch.ones(size, size, device=device, dtype=DTYPES[precision])
+    moments = [perf_counter()]
     # The first product also starts the library.
-    (matrix @ matrix)[0, 0].item()
-    start, products = perf_counter(), 0
-    while perf_counter() - start < 0.3:
+    while len(moments) < 4 or moments[-1] - moments[1] < 0.3:
         (matrix @ matrix)[0, 0].item()
-        products += 1
-    return 2 * size**3 * products / (perf_counter() - start)
+        moments.append(perf_counter())
+    return 2 * size**3 / min(end - start for start, end in pairwise(moments))

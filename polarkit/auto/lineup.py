@@ -42,6 +42,7 @@ class Choice:
 
 # It needs no download and takes seconds, so there is a result whatever the limit.
 FIRST = Choice("tfidf", Tfidf.name)
+LABSE = Choice("probe-labse", Probe.name, Probe.default_backbone)
 
 
 def further_members(backbone: str | None, langs: np.ndarray, gpu_memory: int) -> Iterator[list[Choice]]:
@@ -62,6 +63,6 @@ def _usual_probes(langs: np.ndarray) -> list[list[Choice]]:
     mpnet = [Choice("probe-mpnet", Probe.name, MPNET), Choice("probe-minilm", Probe.name, MINILM)]
     if len(langs) < ROWS_FOR_MORE:
         return [mpnet]
-    labse = [Choice("probe-labse", Probe.name, Probe.default_backbone)]
     covered = {UNKNOWN_LANGUAGE, *map(normalise, MPNET_LANGUAGES.split())}
-    return [labse, mpnet] if np.mean([lang not in covered for lang in langs]) > MOST_UNCOVERED else [mpnet, labse]
+    uncovered = np.mean([lang not in covered for lang in langs])
+    return [[LABSE], mpnet] if uncovered > MOST_UNCOVERED else [mpnet, [LABSE]]

@@ -132,7 +132,7 @@ class RecipeOptions:
     parent_weight: float = setting(POSITIVE, "of `polarization` in --task polar", default=3.0)
     mlm_weight: float | None = setting(number(float, 0), "of a masked-language loss; 0.1 on large data")
     targets: str | None = setting(one_of("soft", "hard"), "default: soft, where the data has annotators' votes")
-    trust_all_labels: bool = switch("also train on POLAR's all-zero Italian cells, as YEZE did")
+    trust_all_labels: bool = switch("also train on POLAR's faulty Italian labels, as YEZE did")
     warmup_ratio: float = setting(SHARE, default=0.1)
     weight_decay: float = setting(number(float, 0), "above 0, steps are slower", default=0.0)
     max_grad_norm: float = setting(POSITIVE, default=1.0)
@@ -219,7 +219,7 @@ class CombiningOptions:
     min_recall: float | None = setting(
         number(float, 0, 1, above=True), "lower thresholds until this share of positives is found"
     )
-    trust_all_labels: bool = switch("also fit on POLAR's all-zero Italian cells, as YEZE did")
+    trust_all_labels: bool = switch("also fit on POLAR's faulty Italian labels, as YEZE did")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 import math
 import signal
 import sys
+from dataclasses import replace
 from time import perf_counter
 from typing import NamedTuple
 
@@ -83,7 +84,7 @@ class Monitor:
             raise self.diverged(step, "its predictions are")
         gold, prob = task.mask_unreliable(split.gold, split.langs), split.prob.astype(float).clip(1e-7, 1 - 1e-7)
         log_loss = -np.nanmean(gold * np.log(prob) + (1 - gold) * np.log1p(-prob))
-        scores = estimate_split(task, split, gated=False)
+        scores = estimate_split(task, replace(split, gold=gold), gated=False)
         epoch = {"score": headline(scores), "log_loss": float(log_loss)}
         self.history.epochs.append(epoch)
         self.accelerator.log({f"validation/{name}": value for name, value in epoch.items()}, step)

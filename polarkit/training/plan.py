@@ -45,7 +45,7 @@ class TrainingPlan:
         self.task = corpus.task.trusting_all_labels() if given.trust_all_labels else corpus.task
         # Other kinds carry too little from one language to another, and do better with the labels that there are.
         if kind.is_pretrained:
-            self.task = self.task.doubting_parent(corpus.train.langs)
+            self.task = self.task.doubting_parent(corpus.train.gold, corpus.train.langs)
         self.corpus = replace(corpus, task=self.task)
         self.fingerprint = corpus.fingerprint
         if given.unlabelled:
