@@ -68,9 +68,9 @@ def write_faulty(args: argparse.Namespace, folder: Path) -> pd.DataFrame:
 def systems(args: argparse.Namespace, folder: Path) -> Iterator[tuple[str, Path]]:
     shared = {"task": JOINT.name, "data": folder / "data", "folds": FOLDS, "refit": True}
     tfidf = train(**shared, model="tfidf", output_dir=folder / "tfidf")
-    without = mock.patch.object(Task, "doubting_parent", lambda task, *_: task)
-    for title, rule in {"without the rule": without, "with the rule": contextlib.nullcontext()}.items():
-        with rule:
+    rules = {"without the rule": lambda task, *_: task, "with the rule": Task.doubting_parent}
+    for title, rule in rules.items():
+        with mock.patch.object(Task, "doubting_parent", rule):
             probe = train(**shared, model="probe", backbone=args.backbone, output_dir=folder / f"probe {title}")
             yield f"Probe, {title}", probe
             yield f"Ensemble, {title}", ensemble([tfidf, probe], output_dir=folder / f"ensemble {title}")

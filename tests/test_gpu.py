@@ -79,7 +79,7 @@ def test_the_fast_path_follows_the_plain_loss_curve(job, tmp_path, capsys, optio
 def test_modernbert_and_the_decoders_follow_the_plain_loss_curve(job, tmp_path, capsys, family, lora):
     options = job | {"model": tiny_backbone(tmp_path / "model", family, dropout=0.0), "lora": lora, "max_steps": 20}
     fast = trained(tmp_path / "fast", **options)
-    assert "packed batches, CUDA graphs" in capsys.readouterr().err
+    assert "with packed batches." in capsys.readouterr().err
     plain = trained(tmp_path / "plain", **options, no_fast_path=True, fp32=True)
     np.testing.assert_allclose(losses(fast), losses(plain), rtol=0.02)
 

@@ -17,7 +17,7 @@ from polarkit.errors import UserError
 from polarkit.models.fast import cpu, cuda_graphs
 from polarkit.models.neural.backend import TorchBackend
 from polarkit.models.neural.devices import DTYPES
-from polarkit.models.neural.families import can_be_replayed, is_bert, is_packable, layer_weights
+from polarkit.models.neural.families import is_bert, is_packable, layer_weights
 from polarkit.models.neural.network import Network, choose_batcher
 from polarkit.models.neural.scoring import score_tokens
 from polarkit.models.neural.seeding import CPU, seed_device
@@ -66,7 +66,8 @@ class NetworkTrainer:
         self.batch_source = BatchSource(schedule, tokens, loss_weights, batcher, masking, recipe)
         # fp16 skips steps from the host, and checkpointing saves generator states there: neither can be replayed.
         replayable = self.batch_source.static_shapes and not accelerator.scaler and not config.gradient_checkpointing
-        self.batch_source.static_shapes = replayable and can_be_replayed(backbone.config) and cuda_graphs.works(device)
+        # Other families run transformers' own forward pass, which is free to ask the host too.
+        self.batch_source.static_shapes = replayable and is_bert(backbone.config) and cuda_graphs.works(device)
         mlm_token_weight = recipe.mlm_weight * self.batch_source.scale / MlmMasking.most_selected(len(tokens.ids))
         self.loss = Loss(task, recipe.focal_gamma if recipe.loss == "focal" else 0.0, mlm_token_weight)
 

@@ -132,8 +132,9 @@ def _backward(
 def _launch(kernel: Any, dropout: float, scale: float, before: int, after: int, *tensors: torch.Tensor) -> None:
     size, heads, width = tensors[0].shape
     inputs = [tensor.contiguous() for tensor in tensors]
+    # Triton is changing its default for fusion, and warns of that unless it is stated.
     kernel[triton.cdiv(size, TILE), heads](
-        *inputs, size, before, after, heads, width, scale, dropout, TILE, num_stages=1
+        *inputs, size, before, after, heads, width, scale, dropout, TILE, num_stages=1, enable_fp_fusion=True
     )
 
 

@@ -73,6 +73,7 @@ def shadowed(layers: nn.Module, optimizer: Any) -> Iterator[None]:
                 *(group["lr"], optimizer.grad_scale, weight.numel()),
                 *(*group["betas"], group["eps"], group["weight_decay"], BLOCK),
                 num_warps=8,
+                enable_fp_fusion=True,
             )
             shadow.grad = None
 

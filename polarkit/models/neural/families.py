@@ -49,8 +49,3 @@ def rotary_settings(config: Any) -> list[dict[str, Any]]:
     """Those of its rotary position embeddings: none, one, or one for each type of layer."""
     settings = getattr(text_config(config), "rope_parameters", None) or {}
     return [settings] if "rope_type" in settings else [own for own in settings.values() if own]
-
-
-def can_be_replayed(config: Any) -> bool:
-    """These position embeddings ask on the host how long the longest text is, which a CUDA graph can't do."""
-    return not any(own["rope_type"] in ("dynamic", "longrope") for own in rotary_settings(config))
