@@ -202,7 +202,8 @@ class Predictor:
         looked_at = np.flatnonzero([lang not in trained for lang in posts.langs])
         langs, likeness = posts.langs.copy(), np.ones(len(posts))
         identified, likeness[looked_at] = self.identifier.identify(posts.texts[looked_at])
-        langs[looked_at] = np.where(langs[looked_at] == UNKNOWN_LANGUAGE, identified, langs[looked_at])
+        stated: np.ndarray = langs[looked_at]
+        langs[looked_at] = np.where(stated == UNKNOWN_LANGUAGE, identified, stated)
         encoded = {key: encoder.encode(posts) for key, encoder in self.loader.encoders.items()}
         return Prepared(lookup, replace(posts, langs=langs), likeness, encoded)
 

@@ -86,7 +86,8 @@ class Teacher:
             own, theirs = labelled[found >= 0], found[found >= 0]
             # The first table is the teacher's training split, if it has one. Ids may start again in the next.
             own, theirs = own[unscored[own]], theirs[unscored[own]]
-            if (np.abs(table.split.gold[theirs] - posts.gold[own]) > 0).any():
+            gaps: np.ndarray = table.split.gold[theirs] - posts.gold[own]
+            if (abs(gaps) > 0).any():
                 # Equal ids with other labels are other posts.
                 continue
             prob[own], unscored[own] = table.prob[0, theirs], False

@@ -81,7 +81,8 @@ def fit_forest(prob: np.ndarray, gold: np.ndarray) -> Forest | None:
     from sklearn.ensemble import RandomForestClassifier
 
     cells, truth = _cells(prob), gold.ravel()
-    known = np.flatnonzero(~np.isnan(truth + cells[:, -1]))
+    mean: np.ndarray = cells[:, -1]
+    known = np.flatnonzero(~np.isnan(truth + mean))
     known = np.random.default_rng(0).permutation(known)[: 10 * TREE_ROWS]
     if not enough(truth[known]):
         return None

@@ -31,7 +31,8 @@ def search_weights(task: Task, subtask: Task, rows: FitData, calibrated: bool) -
     columns = task.columns(subtask.labels)
     prob, gold = rows.prob[:, :, columns], rows.gold[:, columns]
     if calibrated:
-        errors = np.nan_to_num(filled(prob) - rows.targets[:, columns]).reshape(len(prob), -1)
+        gaps: np.ndarray = filled(prob) - rows.targets[:, columns]
+        errors = np.nan_to_num(gaps).reshape(len(prob), -1)
         products = errors @ errors.T
         weights = climb(lambda weights: -float(weights @ products @ weights), len(prob))
     else:

@@ -13,7 +13,10 @@ MODEL_FILE = "model.onnx"
 
 def require_packages(needed_by: str) -> None:
     if not all(map(find_spec, PACKAGES)):
-        raise UserError(f"{needed_by} needs three more packages: pip install {' '.join(PACKAGES)}")
+        raise UserError(
+            f"{needed_by} needs three more packages: pip install {' '.join(PACKAGES)}\n"
+            "If pip finds no onnxruntime for this version of Python, use Python 3.14."
+        )
 
 
 def open_session(path: Path, threads: int) -> Any:
