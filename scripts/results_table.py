@@ -9,6 +9,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
@@ -68,21 +69,25 @@ def figures(run: Path, args: argparse.Namespace) -> Iterator[tuple[tuple[str, ..
     for split in args.splits:
         for task, hard in metrics.get(split, {}).items():
             for track in filter(None, (hard, hard.get("soft"))):
-                ours = track["by_language"]
-                langs = [lang for lang in args.languages or () if lang in ours]
-                groups = {lang: [lang] for lang in langs} | {"mean": langs}
-                if ours.keys() & set(args.without or ()):
-                    if task in TASKS and TASKS[task].rules.pools_languages:
-                        raise UserError(f"The score of {task} is no mean over languages. Leave out --without.")
-                    groups = {"": [lang for lang in ours if lang not in args.without]}
-                    if not groups[""]:
-                        continue
-                values = {
-                    name: (statistics.fmean(ours[lang] for lang in own), interval_of_mean(track, own))
-                    for name, own in groups.items()
-                    if own
-                } or {"": (track["score"], track.get("interval"))}
-                yield from (((split, task, track["metric"], lang), value) for lang, value in values.items())
+                for heading, estimate in estimates(task, track, args).items():
+                    yield (split, task, track["metric"], heading), estimate
+
+
+def estimates(task: str, track: dict[str, Any], args: argparse.Namespace) -> dict[str, Estimate]:
+    """Of the languages that were asked for, by their heading. The whole score has none."""
+    scores = track["by_language"]
+
+    def mean(langs: list[str]) -> Estimate:
+        return statistics.fmean(scores[lang] for lang in langs), interval_of_mean(track, langs)
+
+    if named := [lang for lang in args.languages or () if lang in scores]:
+        return {lang: mean([lang]) for lang in named} | {"mean": mean(named)}
+    kept = [lang for lang in scores if lang not in (args.without or ())]
+    if len(kept) == len(scores):
+        return {"": (track["score"], track.get("interval"))}
+    if task in TASKS and TASKS[task].rules.pools_languages:
+        raise UserError(f"The score of {task} is no mean over languages. Leave out --without.")
+    return {"": mean(kept)} if kept else {}
 
 
 def score_rows(args: argparse.Namespace) -> list[list[str]]:
@@ -104,11 +109,11 @@ def score_rows(args: argparse.Namespace) -> list[list[str]]:
     return rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows]
 
 
-def summary(estimates: list[Estimate]) -> str:
-    values = [value for value, _ in estimates]
+def summary(of_runs: list[Estimate]) -> str:
+    values = [value for value, _ in of_runs]
     if len(values) > 1:
         return f"{statistics.fmean(values):.3f} ± {statistics.stdev(values):.3f}"
-    return figure(*estimates[0]) if estimates else ""
+    return figure(*of_runs[0]) if of_runs else ""
 
 
 def confusion_rows(args: argparse.Namespace) -> list[list[str]]:

@@ -202,6 +202,22 @@ def test_a_label_is_stacked_apart_where_the_parent_is_no_guide():
     assert given_parent(fit(POLAR, rows, "stack")) == []
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_language_without_its_parent_is_stacked_outright(seed):
+    def rows(seed):
+        made = competing_rows(seed, 6000)
+        spanish = made.languages.codes == 1
+        made.gold[spanish, 0] = np.nan
+        # As uncertain as a parent that was learnt from other languages.
+        made.prob[:, spanish, 0] = np.random.default_rng(seed).uniform(size=spanish.sum())
+        return made
+
+    fitted, fresh = fit(POLAR, rows(seed), "stack"), rows(seed + 10)
+    assert all(list(fitted.fits["stack"][label]["outright"]) == ["spa"] for label in POLAR.labels[1:])
+    errors = abs(outputs(fitted, fresh)[0] - fresh.prob[0])[:, 1:]
+    assert all(errors[fresh.languages.codes == code].mean() < 0.025 for code in (0, 1))
+
+
 def test_rows_without_a_parent_probability_keep_their_other_labels():
     fitted, fresh = fit(POLAR, competing_rows(0, 600), "stack"), competing_rows(1, 50)
     fresh.prob[:, :, 0] = np.nan

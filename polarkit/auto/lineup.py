@@ -35,6 +35,8 @@ class Choice:
     name: str
     model: str
     backbone: str | None = None
+    # Whether a fault in it ends the command. The result is sound without any other member.
+    is_essential: bool = False
 
     def config(self, given: TrainConfig, folds: int | None) -> TrainConfig:
         return replace(given, model=self.model, backbone=self.backbone, folds=folds, refit=True, time_limit=None)
@@ -42,12 +44,11 @@ class Choice:
 
 # It needs no download and takes seconds, so there is a result whatever the limit.
 FIRST = Choice("tfidf", Tfidf.name)
-LABSE = Choice("probe-labse", Probe.name, Probe.default_backbone)
 
 
 def further_members(backbone: str | None, langs: np.ndarray, gpu_memory: int) -> Iterator[list[Choice]]:
     """For each, its choices from the best to the cheapest. The first that fits into the time left is trained."""
-    yield from [[Choice("probe", Probe.name, backbone)]] if backbone else _usual_probes(langs)
+    yield from [[Choice("probe", Probe.name, backbone, is_essential=True)]] if backbone else _usual_probes(langs)
     if not gpu_memory and len(langs) < ROWS_FOR_MORE:
         return
     if backbone:
@@ -60,9 +61,13 @@ def further_members(backbone: str | None, langs: np.ndarray, gpu_memory: int) ->
 
 
 def _usual_probes(langs: np.ndarray) -> list[list[Choice]]:
-    mpnet = [Choice("probe-mpnet", Probe.name, MPNET), Choice("probe-minilm", Probe.name, MINILM)]
+    labse = [Choice("probe-labse", Probe.name, Probe.default_backbone)]
+    mpnet = [
+        Choice("probe-mpnet", Probe.name, MPNET, is_essential=True),
+        Choice("probe-minilm", Probe.name, MINILM, is_essential=True),
+    ]
     if len(langs) < ROWS_FOR_MORE:
         return [mpnet]
     covered = {UNKNOWN_LANGUAGE, *map(normalise, MPNET_LANGUAGES.split())}
     uncovered = np.mean([lang not in covered for lang in langs])
-    return [[LABSE], mpnet] if uncovered > MOST_UNCOVERED else [mpnet, [LABSE]]
+    return [labse, mpnet] if uncovered > MOST_UNCOVERED else [mpnet, labse]

@@ -7,7 +7,7 @@ from time import monotonic
 
 from polarkit import deadline
 from polarkit.auto.costs import cost_of, gpu_memory
-from polarkit.auto.lineup import FIRST, LABSE, Choice, further_members
+from polarkit.auto.lineup import FIRST, Choice, further_members
 from polarkit.data.corpus import Corpus
 from polarkit.distributed import log_main
 from polarkit.ensembling.members import MEMBERS_FOLDER
@@ -38,8 +38,6 @@ class MemberTrainer:
         self.notes: list[str] = []
         self.first = TrainingPlan(FIRST.config(config, config.folds), corpus, is_member=True)
         self.lineup = list(further_members(config.backbone, self.first.folds[0].train.langs, gpu_memory()))
-        # The probe whose fault ends the command. It is the same whether or not LaBSE comes before it.
-        self.essential = next(choices for choices in self.lineup if LABSE not in choices)
         self._plans: dict[Choice, TrainingPlan] = {}
 
     def plan(self, choice: Choice) -> TrainingPlan:
@@ -61,8 +59,8 @@ class MemberTrainer:
             try:
                 trained.append(self._train_one_of(choices))
             except UserError as error:
-                # The result is sound without the others, so a lack of memory or a failed download must not cost it.
-                if choices is self.essential:
+                # A lack of memory or a failed download must not cost a result that is sound without this member.
+                if choices[0].is_essential:
                     raise
                 self._note(f"Left out {' and '.join(choice.name for choice in choices)}, after a fault.", f" {error}")
         kept = [self.folder / choice.name for choice in trained if choice]

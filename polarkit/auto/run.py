@@ -46,7 +46,7 @@ def make_auto(config: TrainConfig, output_dir: Path, finish_run: FinishRun, star
         require_same(before, settings, left_at_default(config), f"{out.path} holds a finished ensemble")
     else:
         # Before any training, so that a mistyped name or a missing connection leaves nothing to clear away.
-        probe = trainer.plan(trainer.essential[0])
+        probe = trainer.plan(next(best for best, *_ in trainer.lineup if best.is_essential))
         probe.check_backbones()
         if config.backbone:
             settings["backbone"] += "".join(f" ({backbone.fingerprint()[:12]})" for backbone in probe.backbones)

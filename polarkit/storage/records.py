@@ -16,7 +16,7 @@ from polarkit.tasks import Task
 
 RUN_RECORD, ENSEMBLE_RECORD = RECORDS = ("run.json", "ensemble.json")
 # The format that is written. All earlier ones are read.
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 # The releases whose `weights_hash` also covers a LoRA adapter.
 HASHED_ADAPTERS = ("0.1.0", "0.2.0")
 # A folder can score text without these.
@@ -104,6 +104,12 @@ class Fit(Struct):
         widths = {len(row) for row in (self.by_language or {}).values()}
         alike = self.by_language is not None and len(widths) <= 1
         return alike and len(self.weights) in counts and max(widths, default=0) <= len(self.weights)
+
+
+class Stacker(Fit):
+    """One that is fitted given the parent label has whole weights of its own for languages that lack the parent."""
+
+    outright: dict[str, list[float]] = {}
 
 
 def _require_scalings(by_label: dict[str, Fit], labels: Sequence[str]) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from polarkit.ensembling.calibration import OFFSET_PENALTY, enough
 from polarkit.ensembling.fit_data import FitData, Languages
 from polarkit.ensembling.method import EnsembleMethod, FitOptions, Weights, average, filled, with_current_languages
-from polarkit.ensembling.multilevel import CLIP, MultilevelFit, apply_multilevel, fit_multilevel, logit
+from polarkit.ensembling.multilevel import CLIP, MultilevelFit, apply_multilevel, fit_multilevel, logit, sigmoid
 from polarkit.registry import ENSEMBLE_METHODS
 from polarkit.storage import records
 from polarkit.tasks import Task
@@ -56,10 +56,12 @@ class LogisticStack(EnsembleMethod):
         return with_current_languages(record["stackers"])
 
     def check_record(self, record: dict[str, Any], task: Task) -> None:
-        stackers, least = msgspec.convert(record["stackers"], dict[str, records.Fit]), 1 + len(record["members"])
+        stackers, least = msgspec.convert(record["stackers"], dict[str, records.Stacker]), 1 + len(record["members"])
         records.require(set(stackers) <= set(task.labels), "its fitted values have other labels")
         for stacker in stackers.values():
-            records.require(stacker.has_weights(least, least + len(task.labels)), "a stacker is incomplete")
+            is_whole = stacker.has_weights(least, least + len(task.labels))
+            alike = all(len(weights) == len(stacker.weights) for weights in stacker.outright.values())
+            records.require(is_whole and alike, "a stacker is incomplete")
 
 
 def _features(prob: np.ndarray) -> Callable[[int], np.ndarray]:
@@ -114,8 +116,22 @@ def _fit_given_parent(task: Task, rows: FitData) -> dict[str, MultilevelFit]:
         if column != parent and not (rows.targets[:, column] > truth).any():
             stacker = _fit_stacker(len(rows.prob), features(column), within.targets[:, column], within.languages)
             if stacker:
-                stackers[label] = {**stacker, "given_parent": True}
+                stackers[label] = {**stacker, "given_parent": True, "outright": _fit_outright(rows, column, parent)}
     return stackers
+
+
+def _fit_outright(rows: FitData, column: int, parent: int) -> dict[str, list[float]]:
+    """Weights for each language that has this label but not its parent, and so no rows in a fit given the parent."""
+    known = ~np.isnan(rows.targets)
+    blocks = rows.languages.named_blocks()
+    parentless = [name for name, block in blocks if known[block, column].any() and not known[block, parent].any()]
+    if not parentless:
+        return {}
+    stacker = _fit_stacker(len(rows.prob), _features(rows.prob)(column), rows.targets[:, column], rows.languages)
+    if stacker is None:
+        return {}
+    shared = np.array(stacker["weights"])
+    return {name: (shared + stacker["by_language"].get(name, 0)).tolist() for name in parentless}
 
 
 def stack(task: Task, stackers: dict[str, MultilevelFit], prob: np.ndarray, languages: Languages) -> np.ndarray:
@@ -129,9 +145,12 @@ def stack(task: Task, stackers: dict[str, MultilevelFit], prob: np.ndarray, lang
         parent = task.labels.index(task.parent)
         # Where no member speaks of the parent, the mean stays.
         has_prob = ~np.isnan(stacked[:, parent])
-        features = _features(_given(prob, parent))
+        given = _features(_given(prob, parent))
         for column, label in enumerate(task.labels):
             if label in children:
-                joint = stacked[:, parent] * apply_multilevel(stackers[label], features(column), languages)
+                joint = stacked[:, parent] * apply_multilevel(stackers[label], given(column), languages)
                 stacked[has_prob, column] = joint[has_prob]
+                for lang, weights in stackers[label].get("outright", {}).items():
+                    rows = languages.spread({lang: True}, False)
+                    stacked[rows, column] = sigmoid(np.array(weights) @ features(column)[:, rows])
     return stacked
