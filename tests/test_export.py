@@ -87,7 +87,9 @@ def gap_to_polarkit(run, folder, bare, texts, precision=None):
     ],
     ids=["binary", "multi-label", "exclusive", "parent"],
 )
-def test_the_cards_snippet_gives_predicts_scores(data, backbones, bare, tmp_path, kind, options):
+def test_the_cards_snippet_gives_predicts_scores(data, backbones, bare, tmp_path, monkeypatch, kind, options):
+    # Probes without a hidden layer are among those of the released formats.
+    monkeypatch.setattr("polarkit.models.classic.probe_head.ROWS_FOR_HIDDEN_LAYER", 0)
     several = ",".join(map(str, backbones[: 1 + ("task" in options)]))
     model = {"model": kind, "backbone": several} if kind == "probe" else {"model": backbones[0], "max_steps": 40}
     run = trained(tmp_path / "run", data=data if "task" in options else data.parent / "own.csv", **model, **options)

@@ -17,7 +17,7 @@ from polarkit.evaluation.thresholds import has_few_examples
 from polarkit.models.kind import Estimator, EstimatorKind, Examples
 from polarkit.training.base_rates import fit_shift, rare_sides
 from polarkit.training.folds import CROSS_FITTED, USUAL_FOLDS, FoldResult, FoldSpec, held_out_posts, scored_posts
-from polarkit.training.learning_curve import half_of, measure_gain
+from polarkit.training.learning_curve import ENOUGH_FOR_CURVE, half_of, measure_gain
 from polarkit.training.plan import TrainingPlan
 
 # With fewer held-out rows than these, folds of the training rows are held out too: to find a shift, and to calibrate.
@@ -43,15 +43,12 @@ def fit_estimator(
     prob = {name: fit.score(final, own) for name, own in scored.items() if name == "test" or not fold.inner}
     history = {}
     if fold.inner:
-        labelled = fold.train.take(slice(len(corpus.train) + len(corpus.validation)))
-        held_out = fit.cross_fitted(fit.trials, shift)[: len(labelled)]
+        held_out = fit.cross_fitted(fit.trials, shift)[: len(corpus.train) + len(corpus.validation)]
         prob["train"], prob["validation"] = np.split(held_out, [len(corpus.train)])
         # The curve only gives advice, which is not worth losing the member for.
         with contextlib.suppress(OutOfTime):
             if plan.is_member:
-                halves = fit.planned_trials(half_of)
-                with_half = fit.cross_fitted(halves, fit.find_shift(halves))[: len(labelled)]
-                history = {"learning_curve": measure_gain(plan.task, labelled, with_half, held_out)}
+                history = {"learning_curve": fit.learning_curve(held_out)}
     elif not config.folds and not fold.is_refit and len(fit.held_out) < ENOUGH_TO_CALIBRATE:
         prob[CROSS_FITTED] = fit.cross_fitted(fit.trials, shift)
     if folder:
@@ -84,7 +81,7 @@ class EstimatorFit:
     def trials(self) -> list[Trial]:
         """The fold's own `inner` ones, or else as many as give enough rows."""
         if self.fold.inner:
-            return self.planned_trials(lambda posts: posts)
+            return [self._planned_trial(inner, inner.train) for inner in self.fold.inner]
         posts, trials = self.fold.train, list[Trial]()
         # A few large groups can't be dealt into that many folds.
         with contextlib.suppress(UserError):
@@ -95,14 +92,15 @@ class EstimatorFit:
                     trials.append(Trial(model, np.flatnonzero(held & ~posts.column("picked"))))
         return trials
 
-    def planned_trials(self, part_of: Callable[[Posts], Posts]) -> list[Trial]:
-        """One for each `inner` fold, fitted on a part of that fold's training rows."""
-        trials = []
+    def learning_curve(self, with_all: np.ndarray) -> dict[str, Any]:
+        """`with_all` holds the scores of `trials`, which are compared with those from half of their rows."""
+        halves: list[Trial] = []
         for inner in self.fold.inner:
-            posts = part_of(inner.train)
-            rows = np.r_[inner.scored["train"], len(self.plan.corpus.train) + inner.scored["validation"]]
-            trials.append(Trial(self._fit_again(posts, self.plan.labels(posts)), rows))
-        return trials
+            if sum(len(trial.rows) for trial in halves) < ENOUGH_FOR_CURVE:
+                halves.append(self._planned_trial(inner, half_of(inner.train)))
+        rows = np.sort(np.concatenate([trial.rows for trial in halves]))
+        with_half = self.cross_fitted(halves, self.find_shift(halves))
+        return measure_gain(self.plan.task, self.fold.train.take(rows), with_half[rows], with_all[rows])
 
     def cross_fitted(self, trials: list[Trial], shift: list[float] | None) -> np.ndarray:
         """A score for each training row that a trial left out, and NaN for the rest."""
@@ -132,6 +130,11 @@ class EstimatorFit:
 
         wanted = np.concatenate([flags for _, _, flags in judged])
         return fit_shift(task, held_out_prob, wanted, sides, skewed, matched=few).tolist()
+
+    def _planned_trial(self, inner: FoldSpec, posts: Posts) -> Trial:
+        """For one of the `inner` folds, fitted on `posts` of its training rows."""
+        rows = np.r_[inner.scored["train"], len(self.plan.corpus.train) + inner.scored["validation"]]
+        return Trial(self._fit_again(posts, self.plan.labels(posts)), rows)
 
     def _examples(self, posts: Posts, targets: np.ndarray) -> Examples:
         plan = self.plan

@@ -11,6 +11,8 @@ from polarkit.evaluation.metrics import bootstrap_scores, headline, mean_of_know
 from polarkit.tasks import Task
 
 ROUNDS = 400
+# This many held-out rows show a gain of SMALL_GAIN, so no further fold is fitted on half of its rows.
+ENOUGH_FOR_CURVE = 10_000
 # A gain from doubling the labels that would not repay the labelling.
 SMALL_GAIN = 0.01
 # Below this many rows, a curve that looks flat is nearly always a noisy one.

@@ -1,4 +1,7 @@
-"""The probe's head: logistic regression on states and n-grams for all languages, then on states for each."""
+"""The probe's head: logistic regression on states and n-grams for all languages, then on states for each.
+
+With many rows, its logits are averaged with those of a network with a hidden layer, which errs on other texts.
+"""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +15,7 @@ from polarkit.data.copies import copy_groups
 from polarkit.data.languages import respelled
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, language_rows
 from polarkit.evaluation.thresholds import THRESHOLD_RANGE, best_expected_threshold, has_few_examples
+from polarkit.models.classic.hidden_layer import HiddenLayer
 from polarkit.models.classic.logistic import SideBySide, fit_logistic, label_probabilities
 from polarkit.models.classic.ngrams import Weighting
 from polarkit.models.classic.penalty import MOST_ROWS, fit_variance
@@ -19,7 +23,7 @@ from polarkit.models.kind import Examples
 from polarkit.storage.arrays import Arrays, load_arrays, save_arrays
 from polarkit.tasks import Task
 
-WEIGHTS, NGRAM_WEIGHTS = "probe.safetensors", "ngrams.safetensors"
+WEIGHTS, NGRAM_WEIGHTS, HIDDEN_WEIGHTS = "probe.safetensors", "ngrams.safetensors", "hidden.safetensors"
 # A text's states are scaled to a length of about 1, and its TF-IDF to this.
 NGRAM_LENGTH = 0.85
 # The spread of the texts along the direction of a label's name, on that scale.
@@ -30,6 +34,8 @@ MAX_NGRAM_WEIGHTS = 1 << 22
 LANGUAGE_VARIANCE = 3.0
 # A language with fewer rows than this keeps the shared weights.
 MIN_ROWS = 30
+# A hidden layer needs this many rows to help. Its training computes every language's labels, which limits those.
+ROWS_FOR_HIDDEN_LAYER, MOST_HIDDEN_OUTPUTS = 10_000, 4096
 
 
 class ProbeInputs(NamedTuple):
@@ -42,6 +48,8 @@ class ProbeInputs(NamedTuple):
     name_states: np.ndarray | None = None
     # In prediction: how many rows of `states` each text has. The probabilities then have those rows too.
     windows: np.ndarray | int = 1
+    # In training: whether --fp32 was given.
+    in_fp32: bool = False
 
 
 class HeadChoices(NamedTuple):
@@ -51,6 +59,7 @@ class HeadChoices(NamedTuple):
     variance: float
     # For each label, whether it has few examples.
     few: np.ndarray
+    has_hidden_layer: bool
 
 
 @dataclass(frozen=True)
@@ -62,6 +71,7 @@ class ProbeHead:
     by_language: dict[str, Arrays]
     # A `Weighting`'s arrays, and "weights". Heads of formats 2 and 3 have none.
     ngrams: Arrays | None
+    hidden: HiddenLayer | None
     # They are not stored.
     choices: HeadChoices | None = None
 
@@ -74,11 +84,17 @@ class ProbeHead:
             # Those formats also read only two of the three layers.
             states = states[:, : states.shape[1] // 3 * 2]
         logits, langs = np.repeat(logits, inputs.windows, axis=0), np.repeat(langs, inputs.windows)
+        shift = np.empty_like(logits)
         for lang, rows in language_rows(langs).items():
-            own = self.by_language.get(lang, self.by_language[UNKNOWN_LANGUAGE])
-            unshifted = logits[rows] + states[rows] @ own["weights"] + own["intercept"]
-            logits[rows] = _joint(self.task, unshifted) + own["shift"]
-        return label_probabilities(logits, self.task)
+            own = self.of_language(lang)
+            logits[rows] += states[rows] @ own["weights"] + own["intercept"]
+            shift[rows] = own["shift"]
+        if self.hidden:
+            logits = (logits + self.hidden.logits(states, langs)) / 2
+        return label_probabilities(_joint(self.task, logits) + shift, self.task)
+
+    def of_language(self, lang: str) -> Arrays:
+        return self.by_language.get(lang, self.by_language[UNKNOWN_LANGUAGE])
 
     def shifted(self, shift: np.ndarray) -> "ProbeHead":
         moved = {lang: {**own, "shift": own["shift"] + shift} for lang, own in self.by_language.items()}
@@ -88,15 +104,18 @@ class ProbeHead:
         save_arrays(folder / WEIGHTS, self.by_language)
         if self.ngrams:
             save_arrays(folder / NGRAM_WEIGHTS, {UNKNOWN_LANGUAGE: self.ngrams})
+        if self.hidden:
+            self.hidden.save(folder / HIDDEN_WEIGHTS)
 
     @classmethod
     def load(cls, folder: Path, task: Task) -> "ProbeHead":
         ngrams = load_arrays(folder / NGRAM_WEIGHTS)[UNKNOWN_LANGUAGE] if (folder / NGRAM_WEIGHTS).exists() else None
-        return cls(task, respelled(load_arrays(folder / WEIGHTS)), ngrams)
+        hidden = HiddenLayer.load(folder / HIDDEN_WEIGHTS) if (folder / HIDDEN_WEIGHTS).exists() else None
+        return cls(task, respelled(load_arrays(folder / WEIGHTS)), ngrams, hidden)
 
 
 def fit_head(examples: Examples, choices: HeadChoices | None = None) -> ProbeHead:
-    task, langs, (states, counts, names, _) = examples.task, examples.posts.langs, examples.inputs
+    task, langs, (states, counts, names, _, in_fp32) = examples.task, examples.posts.langs, examples.inputs
     centre = states.mean(axis=0, dtype=np.float64).astype(np.float32)
     states = states - centre
     spread = np.sqrt(np.einsum("ij,ij->j", states, states) / len(states))
@@ -105,12 +124,14 @@ def fit_head(examples: Examples, choices: HeadChoices | None = None) -> ProbeHea
     states *= scale
     weighting = Weighting.fit(counts, MAX_NGRAM_WEIGHTS // len(task.labels))
     tfidf = weighting.apply(counts) * np.float32(NGRAM_LENGTH)
-    if choices is None:
-        rows = _distinct_rows(examples.posts)
-        kernel = states[rows] @ states[rows].T + (tfidf[rows] @ tfidf[rows].T).toarray()
-        choices = HeadChoices(fit_variance(kernel, examples.targets[rows]), has_few_examples(task, examples.targets))
+    choices = choices or _choose(examples, states, tfidf)
 
-    positive, negative = _sides(task, examples.targets)
+    positive, negative = sides = _sides(task, examples.targets)
+    rows_by_language, hidden = _own_languages(langs), None
+    if choices.has_hidden_layer:
+        from polarkit.models.neural.hidden_layer_fit import fit_hidden_layer
+
+        hidden = fit_hidden_layer(states, sides, rows_by_language, examples.seed, in_fp32)
     directions = _name_directions(states, None if names is None else (names - centre) * scale, choices.few)
     features = SideBySide(states, sparse.hstack([tfidf, sparse.csr_array(states @ directions)], format="csr"))
     # A label has a weight for its own name's direction alone.
@@ -122,21 +143,38 @@ def fit_head(examples: Examples, choices: HeadChoices | None = None) -> ProbeHea
     logits = features @ all_weights + intercept
     rates = expit(_joint(task, logits)).mean(axis=0)
 
-    def arrays(weights: np.ndarray, intercept: np.ndarray, own_logits: np.ndarray) -> Arrays:
+    def arrays(lang: str, weights: np.ndarray, intercept: np.ndarray, own: np.ndarray, logits: np.ndarray) -> Arrays:
+        """`own` are the states of that language's rows, and `logits` the regression's for them."""
         shift = np.zeros(len(intercept))
         if examples.tune_for_threshold:
-            shift = _shift(task, expit(_joint(task, own_logits)), rates, choices.few)
+            if hidden:
+                logits = (logits + hidden.logits(own, np.full(len(own), lang))) / 2
+            shift = _shift(task, expit(_joint(task, logits)), rates, choices.few)
         weights = weights * scale[:, None]
         return {"weights": weights, "intercept": intercept - centre @ weights, "shift": shift}
 
-    by_language = {UNKNOWN_LANGUAGE: arrays(weights, intercept, logits)}
-    for lang, rows in language_rows(langs).items():
-        if lang == UNKNOWN_LANGUAGE or not MIN_ROWS <= len(rows) < len(langs):
-            continue
+    by_language = {UNKNOWN_LANGUAGE: arrays(UNKNOWN_LANGUAGE, weights, intercept, states, logits)}
+    for lang, rows in rows_by_language.items():
         own, start = states[rows], logits[rows]
         change, rise = fit_logistic(own, positive[rows], negative[rows], LANGUAGE_VARIANCE, start=start)
-        by_language[lang] = arrays(weights + change, intercept + rise, start + own @ change + rise)
-    return ProbeHead(task, by_language, {**vars(weighting), "weights": ngram_weights * NGRAM_LENGTH}, choices)
+        by_language[lang] = arrays(lang, weights + change, intercept + rise, own, start + own @ change + rise)
+    ngrams = {**vars(weighting), "weights": ngram_weights * NGRAM_LENGTH}
+    return ProbeHead(task, by_language, ngrams, hidden and hidden.for_raw_states(centre, scale), choices)
+
+
+def _choose(examples: Examples, states: np.ndarray, tfidf: sparse.csr_array) -> HeadChoices:
+    task, posts, targets = examples.task, examples.posts, examples.targets
+    rows = _distinct_rows(posts)
+    kernel = states[rows] @ states[rows].T + (tfidf[rows] @ tfidf[rows].T).toarray()
+    outputs = len(task.labels) * (1 + len(_own_languages(posts.langs)))
+    has_hidden_layer = len(posts) >= ROWS_FOR_HIDDEN_LAYER and outputs <= MOST_HIDDEN_OUTPUTS
+    return HeadChoices(fit_variance(kernel, targets[rows]), has_few_examples(task, targets), has_hidden_layer)
+
+
+def _own_languages(langs: np.ndarray) -> dict[str, np.ndarray]:
+    """The rows of each language that gets weights of its own."""
+    named = ((lang, rows) for lang, rows in language_rows(langs).items() if lang != UNKNOWN_LANGUAGE)
+    return {lang: rows for lang, rows in named if MIN_ROWS <= len(rows) < len(langs)}
 
 
 def _name_directions(states: np.ndarray, names: np.ndarray | None, few: np.ndarray) -> np.ndarray:

@@ -66,7 +66,7 @@ class Probe(EstimatorKind):
 
         def featurize(posts: Posts) -> ProbeInputs:
             inputs = _inputs([own.of(posts) for own in features], posts, preparation)
-            return inputs._replace(name_states=name_states())
+            return inputs._replace(name_states=name_states(), in_fp32=runtime.precision == "fp32")
 
         return featurize
 

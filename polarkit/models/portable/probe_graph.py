@@ -3,6 +3,7 @@
 import numpy as np
 
 from polarkit.data.posts import UNKNOWN_LANGUAGE
+from polarkit.models.classic.hidden_layer import HiddenLayer
 from polarkit.models.classic.ngrams import BITS, BUCKETS, LONGEST, MULTIPLIER, SPACE
 from polarkit.models.classic.probe_head import ProbeHead
 from polarkit.models.portable.graph import Graph, Value
@@ -27,14 +28,23 @@ def head_logits(graph: Graph, heads: list[ProbeHead], states: Value) -> list[Val
         """From (languages, texts or 1, labels) to the rows of each text's own language."""
         return graph.ReduceSum(graph.Mul(choice, by_language), [0], keepdims=0)
 
+    def stacked(part: ProbeHead | HiddenLayer, *names: str) -> list[np.ndarray]:
+        return [np.stack([part.of_language(lang)[name] for lang in languages]) for name in names]
+
+    def hidden_logits(hidden: HiddenLayer) -> Value:
+        bias, output, intercept = stacked(hidden, "bias", "output", "intercept")
+        units = graph.Relu(graph.Add(graph.MatMul(states, hidden.weights), chosen(bias[:, None])))
+        return chosen(graph.Add(graph.MatMul(units, output), intercept[:, None]))
+
     def logits(head: ProbeHead) -> Value:
-        own = [head.by_language.get(lang, head.by_language[UNKNOWN_LANGUAGE]) for lang in languages]
-        weights, intercept, shift = (np.stack([one[name] for one in own]) for name in ("weights", "intercept", "shift"))
+        weights, intercept, shift = stacked(head, "weights", "intercept", "shift")
         # Heads of formats 2 and 3 read only the first of the states.
         read = graph.Slice(states, [0], [weights.shape[1]], [1])
         result = chosen(graph.Add(graph.MatMul(read, weights), intercept[:, None]))
         if head.ngrams:
             result = graph.Add(result, _ngram_logits(graph, head.ngrams, graph.Shape(states, end=1), *counts))
+        if head.hidden:
+            result = graph.Div(graph.Add(result, hidden_logits(head.hidden)), 2.0)
         if task.parent:
             result = _joint(graph, result, np.array(task.labels) == task.parent)
         result = graph.Add(result, chosen(shift[:, None]))

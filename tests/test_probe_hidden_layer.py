@@ -1,0 +1,62 @@
+"""The hidden layer that a probe's head gains with many rows."""
+
+import numpy as np
+import pytest
+import torch
+from running import predicted, probabilities, stored, trained
+from test_probe import ONE, PAIR, fit, read_as, sample
+from tiny import polar_folder, tiny_backbone
+
+from polarkit.data.posts import Posts
+from polarkit.models.classic import probe_head
+from polarkit.models.kind import Examples
+
+
+def crossed(seed, rows):
+    """The first label holds where two states agree in sign, which no line can tell. Spanish reverses the second."""
+    _, x, langs = sample(seed, rows)
+    langs[::3] = "spa"
+    gold = np.c_[x[:, 0] * x[:, 1] > 0, x[:, 2] * np.where(langs == "spa", -1, 1) > 0]
+    # Real states repeat each other, which is what lets dropout leave some out.
+    return 3 * np.tile(x, 8) + 7, langs, gold.astype(np.float32)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_it_learns_what_no_line_can_in_known_and_new_languages(seed):
+    model, (x, langs, gold) = fit(*crossed(seed, 10_000), PAIR, False), crossed(9, 1000)
+    assert ((model.predict_proba(read_as(x), langs) >= 0.5) == gold).mean(axis=0).min() > 0.93
+    assert ((model.predict_proba(read_as(x), np.full(len(x), "deu")) >= 0.5) == gold)[:, 0].mean() > 0.93
+
+
+def test_it_needs_many_rows_and_not_too_many_outputs(monkeypatch):
+    assert fit(*crossed(0, 9_999), PAIR, True).hidden is None
+    monkeypatch.setattr(probe_head, "MOST_HIDDEN_OUTPUTS", 5)
+    assert fit(*crossed(0, 10_000), PAIR, True).hidden is None
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_odd_labels_give_repeatable_probabilities_and_leave_torchs_seed_alone(seed, monkeypatch):
+    monkeypatch.setattr(probe_head, "ROWS_FOR_HIDDEN_LAYER", 0)
+    rng, x, langs = sample(seed, 300)
+    langs[::2], x[:, :seed] = "spa", 3
+    targets = rng.choice([np.nan, 0, 1, 0.3][: seed + 1], (len(x), 1)).astype(np.float32)
+    before = torch.get_rng_state()
+    first, second = (fit(x, langs, targets, ONE, True).predict_proba(read_as(x), langs) for _ in range(2))
+    assert ((first >= 0) & (first <= 1)).all() and (first == second).all()
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_stored_run_predicts_with_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(probe_head, "ROWS_FOR_HIDDEN_LAYER", 0)
+    data, base = polar_folder(tmp_path / "data"), tiny_backbone(tmp_path / "base")
+    run = trained(tmp_path / "run", task="polar", data=data, model="probe", backbone=base)
+    np.testing.assert_allclose(probabilities(predicted(run, data / "test")), probabilities(stored(run)), atol=1e-4)
+    (run / "hidden.safetensors").unlink()
+    with pytest.raises(SystemExit, match=r"hidden\.safetensors is missing"):
+        predicted(run, data / "test")
+
+
+def test_a_head_that_scores_rows_for_another_has_one_if_that_has():
+    x, langs, gold = crossed(0, 100)
+    examples = Examples(PAIR, Posts(langs, langs, langs, gold), read_as(x), gold, 0, True)
+    assert probe_head.fit_head(examples, probe_head.HeadChoices(1.5, np.zeros(2, bool), True)).hidden
