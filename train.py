@@ -181,6 +181,15 @@ def finish_run(plan: TrainingPlan, workspace: Workspace) -> None:
 
 
 def check_settings(config: TrainConfig) -> None:
+    if config.precision == "int8":
+        from polarkit.models.kind import kind_of
+        from polarkit.models.portable.sessions import require_packages
+
+        if config.model != AUTO and kind_of(config.model).trains_in_steps:
+            raise UserError(
+                f"--int8 is for a frozen backbone, so {config.model} can't be trained with it. Leave it out."
+            )
+        require_packages("--int8")
     if config.time_limit and config.model != AUTO:
         raise UserError(f"--time_limit is for --model {AUTO}. To shorten one model's training, give --max_steps.")
     if config.unlabelled and not config.teacher:

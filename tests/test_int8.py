@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from running import ROOT, flags, predicted, probabilities, python, stored, trained
+from running import ROOT, flags, predicted, probabilities, python, read, stored, trained
 from tiny import polar_folder, tiny_backbone
 
 import polarkit
@@ -130,6 +130,25 @@ def test_a_stored_ensemble_of_an_earlier_release_takes_int8():
         polarkit.load(ROOT / "tests/format4/auto", precision=own).predict("bal") for own in ("fp32", "int8")
     )
     assert rounded[0] == pytest.approx(exact[0], abs=0.02)
+
+
+def test_a_probe_trains_on_the_int8_copy_that_prediction_then_finds(job, tmp_path, capsys):
+    options = job | {"model": "probe", "backbone": tiny_backbone(tmp_path / "base", hidden_size=64)}
+    run = trained(tmp_path / "run", **options, int8=True)
+    assert capsys.readouterr().err.count("Converting") == 1
+    rounded, exact = (probabilities(predicted(run, job["data"] / "test", int8=own)) for own in (True, None))
+    assert "Converting" not in capsys.readouterr().err
+    np.testing.assert_allclose(rounded, probabilities(stored(run)), atol=1e-5)
+    assert 0 < abs(exact - rounded).mean() < 0.01
+
+
+def test_only_a_frozen_backbone_trains_in_int8(job, tmp_path, monkeypatch):
+    with pytest.raises(SystemExit, match="--int8 is for a frozen backbone"):
+        trained(tmp_path / "run", **job, int8=True)
+    monkeypatch.setattr("polarkit.auto.members.gpu_memory", lambda: 16 << 30)
+    options = job | {"model": "auto", "backbone": job["model"], "folds": 2, "max_steps": 30, "learning_rate": 3e-3}
+    members = trained(tmp_path / "run", **options, int8=True) / "members"
+    assert [read(members / name, "run")["flags"]["precision"] for name in ("probe", "fine-tuned")] == ["int8", "fp32"]
 
 
 def test_no_state_that_is_rounded_depends_on_the_other_texts(tmp_path):

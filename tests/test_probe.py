@@ -20,7 +20,7 @@ from polarkit.errors import UserError
 from polarkit.models.classic import penalty
 from polarkit.models.classic.logistic import fit_logistic
 from polarkit.models.classic.ngrams import Weighting, count_ngrams
-from polarkit.models.classic.probe_head import NGRAM_LENGTH, ProbeInputs, fit_head
+from polarkit.models.classic.probe_head import NGRAM_LENGTH, ROWS_FOR_HIDDEN_LAYER, ProbeInputs, fit_head
 from polarkit.models.kind import Examples
 from polarkit.models.neural import features
 from polarkit.models.neural.backend import TorchBackend
@@ -30,6 +30,8 @@ from polarkit.storage.arrays import load_arrays
 from polarkit.tasks import TASKS, custom_task
 
 POLAR, ONE, PAIR = TASKS["polar"], custom_task(("a",)), custom_task(("a", "b"))
+# The most rows for which the head is the regression alone.
+LINEAR_ROWS = ROWS_FOR_HIDDEN_LAYER - 1
 
 
 def mean_states(body, tokens):
@@ -97,7 +99,9 @@ def test_the_head_is_logistic_regression_on_standardised_states_and_tfidf(seed, 
     moved = x * np.float32([2, 3, 2, 3]) + 7
     model, ngrams = fit(moved, langs, gold[:, None], ONE, False, texts), count_ngrams(texts)
     both = np.c_[(x - x.mean(0)) / x.std(0) / 2, NGRAM_LENGTH * Weighting.fit(ngrams).apply(ngrams).toarray()]
-    wanted = LogisticRegression(C=model.choices.variance, max_iter=500).fit(both, gold).predict_proba(both)[:, 1]
+    wanted = (
+        LogisticRegression(alpha=1 / model.choices.variance, max_iter=500).fit(both, gold).predict_proba(both)[:, 1]
+    )
     assert model.predict_proba(read_as(moved, texts), langs)[:, 0] == pytest.approx(wanted, abs=0.01)
 
 
@@ -114,7 +118,7 @@ def test_a_language_gets_its_own_weights_and_borrows_what_it_has_no_labels_for()
 
 
 def test_deciding_moves_a_rare_labels_best_cut_to_a_half():
-    rng, x, langs = sample(0, 20_000)
+    rng, x, langs = sample(0, LINEAR_ROWS)
     gold = (rng.random((len(x), 2)) < expit(x[:, :2] - 2.5)).astype(np.float32)
     plain, moved = (
         fit(x, langs, gold, PAIR, deciding).predict_proba(read_as(x), langs)[:, 0] for deciding in (False, True)
@@ -126,7 +130,7 @@ def test_deciding_moves_a_rare_labels_best_cut_to_a_half():
 
 @pytest.mark.parametrize("blank_parent", [False, True])
 def test_a_label_is_the_chance_of_its_parent_times_its_own(blank_parent):
-    rng, x, langs = sample(0, 20_000, 12)
+    rng, x, langs = sample(0, LINEAR_ROWS, 12)
     given = expit(1.5 * x)
     drawn = rng.random(x.shape) < given
     chance = np.c_[given[:, :1], given[:, :1] * given[:, 1:]]

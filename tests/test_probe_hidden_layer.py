@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 from running import predicted, probabilities, stored, trained
-from test_probe import ONE, PAIR, fit, read_as, sample
+from scipy.special import expit
+from test_probe import ONE, PAIR, POLAR, fit, read_as, sample
 from tiny import polar_folder, tiny_backbone
 
 from polarkit.data.posts import Posts
@@ -23,15 +24,25 @@ def crossed(seed, rows):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_it_learns_what_no_line_can_in_known_and_new_languages(seed):
-    model, (x, langs, gold) = fit(*crossed(seed, 10_000), PAIR, False), crossed(9, 1000)
+    model, (x, langs, gold) = fit(*crossed(seed, 20_000), PAIR, False), crossed(9, 1000)
     assert ((model.predict_proba(read_as(x), langs) >= 0.5) == gold).mean(axis=0).min() > 0.93
     assert ((model.predict_proba(read_as(x), np.full(len(x), "deu")) >= 0.5) == gold)[:, 0].mean() > 0.93
 
 
+def test_it_keeps_a_label_the_chance_of_its_parent_times_its_own():
+    rng, x, langs = sample(0, 20_000, 12)
+    given = expit(1.5 * x)
+    drawn, states = rng.random(x.shape) < given, np.tile(x, 8)
+    gold = (drawn & drawn[:, :1]).astype(np.float32)
+    langs[::2], gold[::2, 0] = "spa", np.nan
+    prob = fit(states, langs, gold, POLAR, False).predict_proba(read_as(states), langs)
+    assert abs(prob - np.c_[given[:, :1], given[:, :1] * given[:, 1:]]).mean(axis=0).max() < 0.025
+
+
 def test_it_needs_many_rows_and_not_too_many_outputs(monkeypatch):
-    assert fit(*crossed(0, 9_999), PAIR, True).hidden is None
+    assert fit(*crossed(0, 19_999), PAIR, True).hidden is None
     monkeypatch.setattr(probe_head, "MOST_HIDDEN_OUTPUTS", 5)
-    assert fit(*crossed(0, 10_000), PAIR, True).hidden is None
+    assert fit(*crossed(0, 20_000), PAIR, True).hidden is None
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -14,12 +14,14 @@ from polarkit.training.plan import TrainingPlan
 
 # The share of a plain matrix product's speed that a model reaches. A GPU's figures are cautious guesses.
 SCORING_EFFICIENCY, TRAINING_EFFICIENCY, GPU_EFFICIENCY = 0.7, 0.4, 0.2
+# Of scoring in int8, over the fastest floating-point type that the CPU has.
+INT8_GAIN = 1.6
 # The least that a training step takes, however few rows it has.
 STEP_SECONDS = 0.05
 # Loading, saving and hashing weights, for each unit of a backbone's width.
 STORAGE_SECONDS = 0.008
 # All the fits of a probe's head: for each state of each row, and for each label of each token, whose n-grams it reads.
-STATE_SECONDS, NGRAM_SECONDS = 4e-6, 3e-6
+STATE_SECONDS, NGRAM_SECONDS = 3e-6, 3e-6
 
 
 class Cost(NamedTuple):
@@ -39,6 +41,8 @@ def gpu_memory() -> int:
 def cost_of(plan: TrainingPlan) -> Cost:
     on_cpu, precision = own_device().type == "cpu", plan.config.precision
     scoring, training = (SCORING_EFFICIENCY, TRAINING_EFFICIENCY) if on_cpu else (GPU_EFFICIENCY, GPU_EFFICIENCY)
+    if precision == "int8":
+        precision, scoring = None, scoring * (INT8_GAIN if on_cpu else 1)
     computing = finishing = 0.0
     for backbone, store in plan.backbones.items():
         # Each weight takes a product and a sum.

@@ -8,6 +8,7 @@ import numpy as np
 
 from polarkit.data.languages import normalise
 from polarkit.data.posts import UNKNOWN_LANGUAGE
+from polarkit.models.kind import kind_of
 from polarkit.models.kinds.probe import Probe
 from polarkit.models.kinds.tfidf import Tfidf
 from polarkit.settings.config import MINILM, ModelOptions, TrainConfig
@@ -39,6 +40,8 @@ class Choice:
     is_essential: bool = False
 
     def config(self, given: TrainConfig, folds: int | None) -> TrainConfig:
+        if given.precision == "int8" and kind_of(self.model).trains_in_steps:
+            given = replace(given, precision=None)
         return replace(given, model=self.model, backbone=self.backbone, folds=folds, refit=True, time_limit=None)
 
 

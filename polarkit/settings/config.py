@@ -147,7 +147,10 @@ class RuntimeOptions:
     title: ClassVar[str] = "hardware and logging"
 
     precision: str | None = setting(
-        one_of(*PRECISIONS), "default: what suits", switches={name: name for name in PRECISIONS}, incidental=True
+        one_of(*PRECISIONS, "int8"),
+        "default: what suits; int8 is for a probe's frozen backbone on a CPU",
+        switches={name: name for name in (*PRECISIONS, "int8")},
+        incidental=True,
     )
     max_tokens_per_batch: int | None = setting(COUNT, "in one pass; fewer save memory, same result", incidental=True)
     gradient_checkpointing: bool = switch("less memory for a third more time", incidental=True)

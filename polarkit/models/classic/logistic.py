@@ -32,7 +32,7 @@ class SideBySide:
 
 
 def _by_longer_side(matrix: sparse.csr_array) -> sparse.csr_array | sparse.csc_array:
-    """A product then jumps about only in the smaller of its dense arrays, which halves the time if that fits the cache."""
+    """A product then jumps about only in the smaller of its dense arrays, which may fit the cache."""
     return matrix.tocsc() if matrix.shape[1] > matrix.shape[0] else matrix
 
 

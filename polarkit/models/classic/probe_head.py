@@ -34,8 +34,9 @@ MAX_NGRAM_WEIGHTS = 1 << 22
 LANGUAGE_VARIANCE = 3.0
 # A language with fewer rows than this keeps the shared weights.
 MIN_ROWS = 30
-# A hidden layer needs this many rows to help. Its training computes every language's labels, which limits those.
-ROWS_FOR_HIDDEN_LAYER, MOST_HIDDEN_OUTPUTS = 10_000, 4096
+# With half this many rows a hidden layer gains nothing yet.
+# Its training computes the labels of every language, which limits their number.
+ROWS_FOR_HIDDEN_LAYER, MOST_HIDDEN_OUTPUTS = 20_000, 4096
 
 
 class ProbeInputs(NamedTuple):

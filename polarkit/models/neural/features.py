@@ -1,5 +1,6 @@
 """A probe's features, computed once for all of a run's folds and kept on disk until the run is finished."""
 
+import shutil
 from functools import cached_property
 from pathlib import Path
 from time import monotonic
@@ -14,7 +15,7 @@ from polarkit.models.neural.backbone import Backbone
 from polarkit.models.neural.backend import TorchBackend
 from polarkit.models.neural.devices import fastest_on_cpu, own_device
 from polarkit.models.neural.pooling import MeanStates
-from polarkit.models.neural.scoring import text_outputs
+from polarkit.models.neural.scoring import Backend, text_outputs
 from polarkit.models.neural.tokens import TokenStore
 from polarkit.settings.config import RuntimeOptions
 from polarkit.storage.files import atomic_file
@@ -37,12 +38,26 @@ class Features:
         return text_outputs(self._backend, self.backbone.encoder.encode(posts))
 
     @cached_property
-    def _backend(self) -> TorchBackend:
+    def _backend(self) -> Backend:
         backbone, device, precision = self.backbone, own_device(), self.runtime.precision
-        if device.type == "cpu" and precision not in ("fp32", "bf16"):
+        if precision == "int8" and device.type == "cpu":
+            return self._int8_backend()
+        if precision == "int8":
+            precision = None
+        elif device.type == "cpu" and precision not in ("fp32", "bf16"):
             precision = fastest_on_cpu(device, backbone.width)
         budget = self.runtime.max_tokens_per_batch
         return TorchBackend.finished(backbone.body(), backbone.encoder.pad_id, device, precision, budget, MeanStates)
+
+    def _int8_backend(self) -> Backend:
+        """Converted from the files that the run will hold, so that predict.py --int8 finds the same copy."""
+        from polarkit.models.portable.runtime import Int8Backend
+
+        self.backbone.save(self.backbone.body(), self.stem)
+        try:
+            return Int8Backend(self.stem, self.backbone.encoder, True, self.runtime.max_tokens_per_batch)
+        finally:
+            shutil.rmtree(self.stem)
 
     @cached_property
     def _all(self) -> np.ndarray:
@@ -51,8 +66,10 @@ class Features:
             for start in range(0, len(tokens), ROWS_A_FILE):
                 path = Path(f"{self.stem}-distinct-{start}.npy")
                 if not path.exists():
+                    # Loading the backbone happens once, and must not count towards the pace.
+                    backend = self._backend
                     began, end = monotonic(), min(start + ROWS_A_FILE, len(tokens))
-                    features = text_outputs(self._backend, tokens.take(np.arange(start, end)))
+                    features = text_outputs(backend, tokens.take(np.arange(start, end)))
                     if not np.isfinite(features).all():
                         raise UserError(f"--backbone {backbone.ref} gives states that are not finite. Pass --fp32.")
                     with atomic_file(path) as draft:

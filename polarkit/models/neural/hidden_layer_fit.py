@@ -68,7 +68,9 @@ def fit_hidden_layer(
     kept = (torch.rand(MASKS + BATCH_ROWS, width + UNITS, generator=generator) >= DROPOUT) / (1 - DROPOUT)
     # The first weights suit states whose every number has a spread of 1.
     kept_states, kept_units = (kept[:, :width] * width**0.5).to(dtype), kept[:, width:]
-    batches = [rows for _ in range(EPOCHS) for rows in torch.randperm(len(codes), generator=generator).split(BATCH_ROWS)]
+    batches = [
+        rows for _ in range(EPOCHS) for rows in torch.randperm(len(codes), generator=generator).split(BATCH_ROWS)
+    ]
     for step, batch in enumerate(batches):
         for group in optimizer.param_groups:
             group["lr"] = RATE * min((step + 1) / len(batches) / WARMUP, (1 - step / len(batches)) / (1 - WARMUP))

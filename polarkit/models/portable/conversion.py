@@ -54,7 +54,7 @@ def fp32_graph(folder: Path, encoder: Encoder, pooled: bool, scratch: Path) -> C
     batcher = Batcher(model.config, encoder.pad_id, SAMPLE_TEXTS * SAMPLE_TOKENS)
     sample = batcher.batch(_random_texts(encoder, model.get_input_embeddings().num_embeddings))
     refusal = UserError(
-        f"A {model.config.model_type} model can't be converted to ONNX. Score with predict.py, without --int8."
+        f"A {model.config.model_type} model can't be converted to ONNX. Train and predict without --int8."
     )
     if tuple(sample) != INPUTS:
         raise refusal
