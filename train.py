@@ -180,16 +180,19 @@ def finish_run(plan: TrainingPlan, workspace: Workspace) -> None:
             workspace.publish()
 
 
+def check_int8(model: str) -> None:
+    from polarkit.models.kind import kind_of
+    from polarkit.models.portable.sessions import require_packages
+
+    if model != AUTO and kind_of(model).trains_in_steps:
+        raise UserError(f"--int8 is for a frozen backbone, so {model} can't be trained with it. Leave it out.")
+    if model == AUTO or kind_of(model).is_pretrained:
+        require_packages("--int8")
+
+
 def check_settings(config: TrainConfig) -> None:
     if config.precision == "int8":
-        from polarkit.models.kind import kind_of
-        from polarkit.models.portable.sessions import require_packages
-
-        if config.model != AUTO and kind_of(config.model).trains_in_steps:
-            raise UserError(
-                f"--int8 is for a frozen backbone, so {config.model} can't be trained with it. Leave it out."
-            )
-        require_packages("--int8")
+        check_int8(config.model)
     if config.time_limit and config.model != AUTO:
         raise UserError(f"--time_limit is for --model {AUTO}. To shorten one model's training, give --max_steps.")
     if config.unlabelled and not config.teacher:

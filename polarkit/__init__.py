@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 if TYPE_CHECKING:
     from polarkit.predictor import Predictor
 
-__version__ = "0.9.0"
+__version__ = "0.10.0"
 
 # A wheel holds the commands, such as train.py and shares.py, inside the package. In a clone they lie outside it.
 if not Path(__file__).with_name("train.py").exists():

@@ -17,7 +17,7 @@ from polarkit.auto.costs import Cost
 from polarkit.data.posts import Posts
 from polarkit.models.neural import features
 from polarkit.tasks import custom_task
-from polarkit.training.learning_curve import advice, half_of, measure_gain
+from polarkit.training.learning_curve import advice, half_of, is_enough_for_curve, measure_gain
 
 
 @pytest.fixture(scope="module")
@@ -131,6 +131,14 @@ def test_a_failed_extra_member_is_left_out_and_a_limit_on_rows_covers_all(job, t
     run = trained(tmp_path / "run", **job, mlm_weight=0.5, max_train_samples=40)
     assert names(run) == ["tfidf", "probe"] and read(run, "metrics")["cross-validated"]["custom"]["rows"] == 40
     assert "Left out fine-tuned, after a fault." in read(run, "ensemble")["notes"]
+
+
+def test_a_learning_curve_takes_only_the_folds_that_it_needs(job, tmp_path, monkeypatch):
+    common, rare = (np.resize(np.arange(period) == 0, (10_000, 1)).astype("f4") for period in (2, 100))
+    assert is_enough_for_curve(common) and not is_enough_for_curve(common[1:]) and not is_enough_for_curve(rare)
+    monkeypatch.setattr("polarkit.training.estimators.is_enough_for_curve", lambda gold: len(gold) >= 40)
+    (history,) = read(trained(tmp_path / "run", **job) / "members" / "probe", "history").values()
+    assert 40 <= history["learning_curve"]["rows"] < 60
 
 
 def test_the_lineup_follows_the_rows_and_the_hardware():

@@ -142,6 +142,15 @@ def test_a_probe_trains_on_the_int8_copy_that_prediction_then_finds(job, tmp_pat
     assert 0 < abs(exact - rounded).mean() < 0.01
 
 
+def test_a_probe_that_is_continued_in_int8_reads_all_its_texts_again(job, tmp_path, monkeypatch):
+    options = job | {"model": "probe", "backbone": job["model"]}
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("polarkit.models.kinds.probe.fit_head", lambda _: 1 / 0)
+        trained(tmp_path / "cut", **options)
+    cut, whole = (trained(tmp_path / name, **options, int8=True) for name in ("cut", "whole"))
+    pd.testing.assert_frame_equal(stored(cut), stored(whole))
+
+
 def test_only_a_frozen_backbone_trains_in_int8(job, tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="--int8 is for a frozen backbone"):
         trained(tmp_path / "run", **job, int8=True)

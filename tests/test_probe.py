@@ -72,7 +72,8 @@ def read_as(states, texts=None):
 
 def fit(states, langs, targets, task, deciding, texts=None):
     ids = np.arange(len(states)).astype(str).astype(object)
-    return fit_head(Examples(task, Posts(ids, langs, ids, targets), read_as(states, texts), targets, 0, deciding))
+    posts = Posts(ids, langs, ids, targets)
+    return fit_head(Examples(task, posts, read_as(states, texts), targets, 0, deciding, len(states)))
 
 
 @pytest.mark.parametrize("seed", range(3))

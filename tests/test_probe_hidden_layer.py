@@ -8,9 +8,8 @@ from scipy.special import expit
 from test_probe import ONE, PAIR, POLAR, fit, read_as, sample
 from tiny import polar_folder, tiny_backbone
 
-from polarkit.data.posts import Posts
 from polarkit.models.classic import probe_head
-from polarkit.models.kind import Examples
+from polarkit.models.neural import hidden_layer_fit
 
 
 def crossed(seed, rows):
@@ -37,6 +36,15 @@ def test_it_keeps_a_label_the_chance_of_its_parent_times_its_own():
     langs[::2], gold[::2, 0] = "spa", np.nan
     prob = fit(states, langs, gold, POLAR, False).predict_proba(read_as(states), langs)
     assert abs(prob - np.c_[given[:, :1], given[:, :1] * given[:, 1:]]).mean(axis=0).max() < 0.025
+
+
+def test_a_label_that_hangs_on_a_keyword_is_left_to_the_regression():
+    x, langs, gold = crossed(0, 20_000)
+    gold[:, 1] = np.random.default_rng(0).random(len(x)) < 0.2
+    texts = ["bal kon" if marked else "bal mil" for marked in gold[:, 1]]
+    model = fit(x, langs, gold, PAIR, False, texts)
+    assert model.hidden.share.tolist() == [0.5, 0]
+    assert abs(model.predict_proba(read_as(x, texts), langs) - gold)[:, 1].max() < 0.05
 
 
 def test_it_needs_many_rows_and_not_too_many_outputs(monkeypatch):
@@ -67,7 +75,11 @@ def test_a_stored_run_predicts_with_it(tmp_path, monkeypatch):
         predicted(run, data / "test")
 
 
-def test_a_head_that_scores_rows_for_another_has_one_if_that_has():
-    x, langs, gold = crossed(0, 100)
-    examples = Examples(PAIR, Posts(langs, langs, langs, gold), read_as(x), gold, 0, True)
-    assert probe_head.fit_head(examples, probe_head.HeadChoices(1.5, np.zeros(2, bool), True)).hidden
+def test_a_refit_and_the_model_that_is_judged_for_it_are_alike(tmp_path, monkeypatch):
+    data, base, rows = polar_folder(tmp_path / "data", (60, 30, 5)), tiny_backbone(tmp_path / "base"), []
+    fit_layer = hidden_layer_fit.fit_hidden_layer
+    monkeypatch.setattr(hidden_layer_fit, "fit_hidden_layer", lambda *own: rows.append(len(own[0])) or fit_layer(*own))
+    # More than train has, and fewer than with validation.
+    monkeypatch.setattr(probe_head, "ROWS_FOR_HIDDEN_LAYER", 150)
+    trained(tmp_path / "run", task="polardetect", data=data, model="probe", backbone=base, refit=True)
+    assert rows[0] < 150 < rows[-1] and len(rows) > 3

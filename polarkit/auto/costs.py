@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from polarkit.models.classic.probe_head import ROWS_FOR_HIDDEN_LAYER
 from polarkit.models.neural.devices import DTYPES, own_device, training_precision
 from polarkit.models.neural.families import layer_weights
 from polarkit.training.folds import scored_posts
@@ -20,8 +21,12 @@ INT8_GAIN = 1.6
 STEP_SECONDS = 0.05
 # Loading, saving and hashing weights, for each unit of a backbone's width.
 STORAGE_SECONDS = 0.008
+# Converting them to int8, likewise.
+CONVERSION_SECONDS = 0.03
 # All the fits of a probe's head: for each state of each row, and for each label of each token, whose n-grams it reads.
 STATE_SECONDS, NGRAM_SECONDS = 3e-6, 3e-6
+# All the fits of its hidden layer, for each state of each row, however few the labels.
+HIDDEN_LAYER_SECONDS = 1.5e-6
 
 
 class Cost(NamedTuple):
@@ -41,19 +46,22 @@ def gpu_memory() -> int:
 def cost_of(plan: TrainingPlan) -> Cost:
     on_cpu, precision = own_device().type == "cpu", plan.config.precision
     scoring, training = (SCORING_EFFICIENCY, TRAINING_EFFICIENCY) if on_cpu else (GPU_EFFICIENCY, GPU_EFFICIENCY)
-    if precision == "int8":
-        precision, scoring = None, scoring * (INT8_GAIN if on_cpu else 1)
+    in_int8 = precision == "int8" and on_cpu
+    speed = operations_a_second(None if precision == "int8" else precision)
     computing = finishing = 0.0
     for backbone, store in plan.backbones.items():
         # Each weight takes a product and a sum.
-        token_seconds = 2 * layer_weights(backbone.config) / operations_a_second(precision)
+        token_seconds = 2 * layer_weights(backbone.config) / speed
         storing = STORAGE_SECONDS * backbone.width
         finishing += storing
         if not plan.recipe:
-            computing += store.tokens.lengths.sum() * token_seconds / scoring
+            reading = store.tokens.lengths.sum() * token_seconds / scoring
+            computing += reading / INT8_GAIN + CONVERSION_SECONDS * backbone.width if in_int8 else reading
             lengths, labels = store.of(plan.folds[0].train).lengths, len(plan.task.labels)
             computing += STATE_SECONDS * len(lengths) * backbone.width * (1 + labels / 10)
             computing += NGRAM_SECONDS * lengths.sum() * labels / len(plan.backbones)
+            if plan.most_texts >= ROWS_FOR_HIDDEN_LAYER:
+                computing += HIDDEN_LAYER_SECONDS * len(lengths) * backbone.width
             continue
         for fold in plan.folds:
             lengths, recipe = store.of(fold.train).lengths, plan.recipe

@@ -110,6 +110,6 @@ def filled(prob: np.ndarray) -> np.ndarray:
 def with_current_languages(by_label: dict[str, Any]) -> dict[str, Any]:
     """Stored fits or thresholds, with each one's values by language under today's codes."""
     return {
-        label: {**fit, "by_language": respelled(fit["by_language"])} if "by_language" in fit else fit
+        label: {key: respelled(value) if key in ("by_language", "outright") else value for key, value in fit.items()}
         for label, fit in by_label.items()
     }

@@ -98,6 +98,10 @@ class Examples:
     seed: int
     # Whether the probabilities should decide well at 0.5, or else match the targets.
     tune_for_threshold: bool
+    # The most distinct texts that any of the run's models learns from. A choice by size then makes them all alike.
+    run_texts: int = 0
+    # As the user gave it.
+    precision: str | None = None
 
 
 class EstimatorKind(ModelKind):

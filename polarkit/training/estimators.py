@@ -17,7 +17,7 @@ from polarkit.evaluation.thresholds import has_few_examples
 from polarkit.models.kind import Estimator, EstimatorKind, Examples
 from polarkit.training.base_rates import fit_shift, rare_sides
 from polarkit.training.folds import CROSS_FITTED, USUAL_FOLDS, FoldResult, FoldSpec, held_out_posts, scored_posts
-from polarkit.training.learning_curve import ENOUGH_FOR_CURVE, half_of, measure_gain
+from polarkit.training.learning_curve import half_of, is_enough_for_curve, measure_gain
 from polarkit.training.plan import TrainingPlan
 
 # With fewer held-out rows than these, folds of the training rows are held out too: to find a shift, and to calibrate.
@@ -96,9 +96,10 @@ class EstimatorFit:
         """`with_all` holds the scores of `trials`, which are compared with those from half of their rows."""
         halves: list[Trial] = []
         for inner in self.fold.inner:
-            if sum(len(trial.rows) for trial in halves) < ENOUGH_FOR_CURVE:
-                halves.append(self._planned_trial(inner, half_of(inner.train)))
-        rows = np.sort(np.concatenate([trial.rows for trial in halves]))
+            halves.append(self._planned_trial(inner, half_of(inner.train)))
+            rows = np.sort(np.concatenate([trial.rows for trial in halves]))
+            if is_enough_for_curve(self.flags[rows]):
+                break
         with_half = self.cross_fitted(halves, self.find_shift(halves))
         return measure_gain(self.plan.task, self.fold.train.take(rows), with_half[rows], with_all[rows])
 
@@ -137,8 +138,10 @@ class EstimatorFit:
         return Trial(self._fit_again(posts, self.plan.labels(posts)), rows)
 
     def _examples(self, posts: Posts, targets: np.ndarray) -> Examples:
-        plan = self.plan
-        return Examples(plan.task, posts, self.featurize(posts), targets, plan.config.seed, self.tune_for_threshold)
+        plan, config, inputs = self.plan, self.plan.config, self.featurize(posts)
+        return Examples(
+            plan.task, posts, inputs, targets, config.seed, self.tune_for_threshold, plan.most_texts, config.precision
+        )
 
     def _fit_again(self, posts: Posts, targets: np.ndarray) -> Estimator:
         require_time()

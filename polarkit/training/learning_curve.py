@@ -11,8 +11,8 @@ from polarkit.evaluation.metrics import bootstrap_scores, headline, mean_of_know
 from polarkit.tasks import Task
 
 ROUNDS = 400
-# This many held-out rows show a gain of SMALL_GAIN, so no further fold is fitted on half of its rows.
-ENOUGH_FOR_CURVE = 10_000
+# These held-out rows, with this many on each side of every label, measure a gain well enough to need no further fold.
+ENOUGH_ROWS, ENOUGH_EXAMPLES = 10_000, 1000
 # A gain from doubling the labels that would not repay the labelling.
 SMALL_GAIN = 0.01
 # Below this many rows, a curve that looks flat is nearly always a noisy one.
@@ -24,6 +24,11 @@ MIN_ROWS_TO_SHOW = 50
 def half_of(posts: Posts) -> Posts:
     """The same half in any order of the rows."""
     return posts.take(np.sort(np.argsort(text_keys(posts.texts), kind="stable")[: (len(posts) + 1) // 2]))
+
+
+def is_enough_for_curve(gold: np.ndarray) -> bool:
+    rarer = np.minimum((gold == 1).sum(axis=0), (gold == 0).sum(axis=0))
+    return len(gold) >= ENOUGH_ROWS and bool(rarer.min() >= ENOUGH_EXAMPLES)
 
 
 def measure_gain(task: Task, posts: Posts, with_half: np.ndarray, with_all: np.ndarray) -> dict[str, Any]:

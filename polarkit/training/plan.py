@@ -125,6 +125,11 @@ class TrainingPlan:
         return next((backbone.hub_id for backbone in self.backbones), None)
 
     @cached_property
+    def most_texts(self) -> int:
+        """The distinct texts of the model that learns from most."""
+        return max(len(set(fold.train.texts)) for fold in self.folds)
+
+    @cached_property
     def identifier(self) -> Identifier:
         return Identifier.fit(self.corpus.train)
 

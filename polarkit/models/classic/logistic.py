@@ -19,7 +19,7 @@ class SideBySide:
     """A dense and a sparse matrix as the columns of one, so that neither has to take the other's form."""
 
     def __init__(self, left: np.ndarray, right: sparse.csr_array) -> None:
-        self.left, self.right = left, _by_longer_side(right)
+        self.left, self.right = left, by_longer_side(right)
         self.shape = (len(left), left.shape[1] + right.shape[1])
 
     def __matmul__(self, weights: np.ndarray) -> np.ndarray:
@@ -31,7 +31,7 @@ class SideBySide:
         return np.vstack([(values.T @ self.left).T, self.right.T @ values])
 
 
-def _by_longer_side(matrix: sparse.csr_array) -> sparse.csr_array | sparse.csc_array:
+def by_longer_side(matrix: sparse.csr_array) -> sparse.csr_array | sparse.csc_array:
     """A product then jumps about only in the smaller of its dense arrays, which may fit the cache."""
     return matrix.tocsc() if matrix.shape[1] > matrix.shape[0] else matrix
 
@@ -49,7 +49,7 @@ def label_probabilities(logits: np.ndarray, task: Task) -> np.ndarray:
 
 
 def fit_logistic(
-    features: sparse.csr_array | np.ndarray | SideBySide,
+    features: sparse.csr_array | sparse.csc_array | np.ndarray | SideBySide,
     positive: np.ndarray,
     negative: np.ndarray,
     variance: np.ndarray | float,
@@ -63,7 +63,6 @@ def fit_logistic(
     scikit-learn's C, or one for each weight. It stops once the gradient is `tolerance` times the weights.
     With `start`, which holds another model's logits, the result is what to add to that model.
     """
-    features = _by_longer_side(features) if isinstance(features, sparse.csr_array) else features
     mass = positive + negative
     weights = np.zeros((features.shape[1], mass.shape[1]), np.float32)
     direction, previous = np.zeros_like(weights), np.zeros_like(weights)

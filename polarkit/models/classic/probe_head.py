@@ -15,7 +15,7 @@ from polarkit.data.copies import copy_groups
 from polarkit.data.languages import respelled
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts, language_rows
 from polarkit.evaluation.thresholds import THRESHOLD_RANGE, best_expected_threshold, has_few_examples
-from polarkit.models.classic.hidden_layer import HiddenLayer
+from polarkit.models.classic.hidden_layer import USUAL_SHARE, HiddenLayer, is_harmed
 from polarkit.models.classic.logistic import SideBySide, fit_logistic, label_probabilities
 from polarkit.models.classic.ngrams import Weighting
 from polarkit.models.classic.penalty import MOST_ROWS, fit_variance
@@ -37,6 +37,8 @@ MIN_ROWS = 30
 # With half this many rows a hidden layer gains nothing yet.
 # Its training computes the labels of every language, which limits their number.
 ROWS_FOR_HIDDEN_LAYER, MOST_HIDDEN_OUTPUTS = 20_000, 4096
+# A trial on this many rows, of which every fourth is held out, finds the labels that the hidden layer harms.
+TRIAL_ROWS = 20_000
 
 
 class ProbeInputs(NamedTuple):
@@ -49,8 +51,6 @@ class ProbeInputs(NamedTuple):
     name_states: np.ndarray | None = None
     # In prediction: how many rows of `states` each text has. The probabilities then have those rows too.
     windows: np.ndarray | int = 1
-    # In training: whether --fp32 was given.
-    in_fp32: bool = False
 
 
 class HeadChoices(NamedTuple):
@@ -60,7 +60,8 @@ class HeadChoices(NamedTuple):
     variance: float
     # For each label, whether it has few examples.
     few: np.ndarray
-    has_hidden_layer: bool
+    # For each label, the hidden layer's share of its logit.
+    hidden_share: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class ProbeHead:
             logits[rows] += states[rows] @ own["weights"] + own["intercept"]
             shift[rows] = own["shift"]
         if self.hidden:
-            logits = (logits + self.hidden.logits(states, langs)) / 2
+            logits = self.hidden.averaged_with(logits, states, langs)
         return label_probabilities(_joint(self.task, logits) + shift, self.task)
 
     def of_language(self, lang: str) -> Arrays:
@@ -116,7 +117,7 @@ class ProbeHead:
 
 
 def fit_head(examples: Examples, choices: HeadChoices | None = None) -> ProbeHead:
-    task, langs, (states, counts, names, _, in_fp32) = examples.task, examples.posts.langs, examples.inputs
+    task, langs, (states, counts, names, _) = examples.task, examples.posts.langs, examples.inputs
     centre = states.mean(axis=0, dtype=np.float64).astype(np.float32)
     states = states - centre
     spread = np.sqrt(np.einsum("ij,ij->j", states, states) / len(states))
@@ -129,10 +130,11 @@ def fit_head(examples: Examples, choices: HeadChoices | None = None) -> ProbeHea
 
     positive, negative = sides = _sides(task, examples.targets)
     rows_by_language, hidden = _own_languages(langs), None
-    if choices.has_hidden_layer:
+    if choices.hidden_share.any():
         from polarkit.models.neural.hidden_layer_fit import fit_hidden_layer
 
-        hidden = fit_hidden_layer(states, sides, rows_by_language, examples.seed, in_fp32)
+        layer = fit_hidden_layer(states, sides, rows_by_language, examples.seed, examples.precision)
+        hidden = HiddenLayer(*layer, choices.hidden_share)
     directions = _name_directions(states, None if names is None else (names - centre) * scale, choices.few)
     features = SideBySide(states, sparse.hstack([tfidf, sparse.csr_array(states @ directions)], format="csr"))
     # A label has a weight for its own name's direction alone.
@@ -144,32 +146,53 @@ def fit_head(examples: Examples, choices: HeadChoices | None = None) -> ProbeHea
     logits = features @ all_weights + intercept
     rates = expit(_joint(task, logits)).mean(axis=0)
 
-    def arrays(lang: str, weights: np.ndarray, intercept: np.ndarray, own: np.ndarray, logits: np.ndarray) -> Arrays:
-        """`own` are the states of that language's rows, and `logits` the regression's for them."""
-        shift = np.zeros(len(intercept))
-        if examples.tune_for_threshold:
-            if hidden:
-                logits = (logits + hidden.logits(own, np.full(len(own), lang))) / 2
-            shift = _shift(task, expit(_joint(task, logits)), rates, choices.few)
-        weights = weights * scale[:, None]
-        return {"weights": weights, "intercept": intercept - centre @ weights, "shift": shift}
+    def shift_for(lang: str, own_states: np.ndarray, own_logits: np.ndarray) -> np.ndarray:
+        if not examples.tune_for_threshold:
+            return np.zeros(len(task.labels))
+        if hidden:
+            own_logits = hidden.averaged_with(own_logits, own_states, np.full(len(own_states), lang))
+        return _shift(task, expit(_joint(task, own_logits)), rates, choices.few)
 
-    by_language = {UNKNOWN_LANGUAGE: arrays(UNKNOWN_LANGUAGE, weights, intercept, states, logits)}
+    def for_raw_states(own_weights: np.ndarray, own_intercept: np.ndarray, shift: np.ndarray) -> Arrays:
+        scaled = own_weights * scale[:, None]
+        return {"weights": scaled, "intercept": own_intercept - centre @ scaled, "shift": shift}
+
+    by_language = {UNKNOWN_LANGUAGE: for_raw_states(weights, intercept, shift_for(UNKNOWN_LANGUAGE, states, logits))}
     for lang, rows in rows_by_language.items():
         own, start = states[rows], logits[rows]
         change, rise = fit_logistic(own, positive[rows], negative[rows], LANGUAGE_VARIANCE, start=start)
-        by_language[lang] = arrays(lang, weights + change, intercept + rise, own, start + own @ change + rise)
+        shift = shift_for(lang, own, start + own @ change + rise)
+        by_language[lang] = for_raw_states(weights + change, intercept + rise, shift)
     ngrams = {**vars(weighting), "weights": ngram_weights * NGRAM_LENGTH}
     return ProbeHead(task, by_language, ngrams, hidden and hidden.for_raw_states(centre, scale), choices)
 
 
 def _choose(examples: Examples, states: np.ndarray, tfidf: sparse.csr_array) -> HeadChoices:
     task, posts, targets = examples.task, examples.posts, examples.targets
-    rows = _distinct_rows(posts)
+    rows = _distinct_rows(posts, MOST_ROWS)
     kernel = states[rows] @ states[rows].T + (tfidf[rows] @ tfidf[rows].T).toarray()
+    variance, few = fit_variance(kernel, targets[rows]), has_few_examples(task, targets)
     outputs = len(task.labels) * (1 + len(_own_languages(posts.langs)))
-    has_hidden_layer = len(posts) >= ROWS_FOR_HIDDEN_LAYER and outputs <= MOST_HIDDEN_OUTPUTS
-    return HeadChoices(fit_variance(kernel, targets[rows]), has_few_examples(task, targets), has_hidden_layer)
+    if examples.run_texts < ROWS_FOR_HIDDEN_LAYER or outputs > MOST_HIDDEN_OUTPUTS:
+        return HeadChoices(variance, few, np.zeros(len(few), np.float32))
+    usual = HeadChoices(variance, few, np.full(len(few), USUAL_SHARE, np.float32))
+    return usual._replace(hidden_share=usual.hidden_share * ~_harmed_labels(examples, usual))
+
+
+def _harmed_labels(examples: Examples, choices: HeadChoices) -> np.ndarray:
+    """The hidden layer reads no n-grams, so it only dilutes a label that hangs on spelling, such as a keyword's."""
+
+    def part(rows: np.ndarray) -> Examples:
+        whole = examples.inputs
+        inputs = whole._replace(states=whole.states[rows], ngram_counts=whole.ngram_counts[rows])
+        posts, targets = examples.posts.take(rows), examples.targets[rows]
+        return replace(examples, posts=posts, inputs=inputs, targets=targets, tune_for_threshold=False)
+
+    rows = _distinct_rows(examples.posts, TRIAL_ROWS)
+    is_held = np.arange(len(rows)) % 4 == 3
+    trial, held = fit_head(part(rows[~is_held]), choices), part(rows[is_held])
+    alone = replace(trial, hidden=None).predict_proba(held.inputs, held.posts.langs)
+    return is_harmed(alone, trial.predict_proba(held.inputs, held.posts.langs), held.targets)
 
 
 def _own_languages(langs: np.ndarray) -> dict[str, np.ndarray]:
@@ -192,9 +215,9 @@ def _name_directions(states: np.ndarray, names: np.ndarray | None, few: np.ndarr
     return (directions * few * NAME_LENGTH / np.where(spread > 1e-6, spread, np.inf)).astype(np.float32)
 
 
-def _distinct_rows(posts: Posts) -> np.ndarray:
-    """Rows to leave out one at a time. One whose copy stayed in would make any penalty look too strong."""
-    rows = np.linspace(0, len(posts) - 1, min(len(posts), MOST_ROWS)).astype(int)
+def _distinct_rows(posts: Posts, most: int) -> np.ndarray:
+    """Rows to leave out in a trial. One whose copy stayed in would favour whatever learns by heart."""
+    rows = np.linspace(0, len(posts) - 1, min(len(posts), most)).astype(int)
     return rows[np.unique(copy_groups([posts.take(rows)])[0], return_index=True)[1]]
 
 

@@ -1,4 +1,4 @@
-"""A probe: one linear head over frozen backbones' features and TF-IDF. The head is in `classic/probe_head.py`."""
+"""A probe: one small head over frozen backbones' features and TF-IDF. The head is in `classic/probe_head.py`."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -34,7 +34,7 @@ class Probe(EstimatorKind):
     """Each backbone reads each text once, however many folds there are, so it suits a CPU."""
 
     name = "probe"
-    description = "Logistic regression over character n-grams and a frozen transformer"
+    description = "A classifier over character n-grams and a frozen transformer"
     default_backbone = "sentence-transformers/LaBSE"
     is_pretrained = True
     can_export = True
@@ -66,7 +66,7 @@ class Probe(EstimatorKind):
 
         def featurize(posts: Posts) -> ProbeInputs:
             inputs = _inputs([own.of(posts) for own in features], posts, preparation)
-            return inputs._replace(name_states=name_states(), in_fp32=runtime.precision == "fp32")
+            return inputs._replace(name_states=name_states())
 
         return featurize
 

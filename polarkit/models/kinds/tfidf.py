@@ -11,7 +11,7 @@ from scipy.special import log_expit, logit
 
 from polarkit.data.languages import respelled
 from polarkit.data.posts import UNKNOWN_LANGUAGE, Posts
-from polarkit.models.classic.logistic import balance, fit_logistic, label_probabilities
+from polarkit.models.classic.logistic import balance, by_longer_side, fit_logistic, label_probabilities
 from polarkit.models.classic.ngrams import Weighting, count_ngrams
 from polarkit.models.kind import EstimatorKind, Examples
 from polarkit.registry import MODEL_KINDS
@@ -44,7 +44,7 @@ class Linear:
         cls, counts: sparse.csr_array, targets: np.ndarray, langs: np.ndarray, min_rows: int, ngrams: int
     ) -> "Linear":
         weighting = Weighting.fit(counts, ngrams)
-        features = weighting.apply(counts)
+        features = by_longer_side(weighting.apply(counts))
         weights = np.empty((features.shape[1], targets.shape[1]), np.float16)
         intercept = np.empty(targets.shape[1], np.float32)
 
@@ -86,9 +86,9 @@ def _label_blocks(count: int) -> list[slice]:
     return [slice(start, start + LABELS_A_BLOCK) for start in range(0, count, LABELS_A_BLOCK)]
 
 
-def _prior_variance(features: sparse.csr_array, targets: np.ndarray) -> np.ndarray:
+def _prior_variance(features: sparse.csr_array | sparse.csc_array, targets: np.ndarray) -> np.ndarray:
     """Naive-Bayes weighting: the more an n-gram leans to one class, the less its weight is held back."""
-    present = sparse.csr_array((np.ones_like(features.data), features.indices, features.indptr), shape=features.shape)
+    present = type(features)((np.ones_like(features.data), features.indices, features.indptr), shape=features.shape)
     positive, negative = np.hsplit(present.T @ np.nan_to_num(np.hstack([targets, 1 - targets])), 2)
     texts = positive + negative
     total = texts.sum(axis=0, dtype=np.float64)

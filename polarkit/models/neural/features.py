@@ -53,18 +53,20 @@ class Features:
         """Converted from the files that the run will hold, so that predict.py --int8 finds the same copy."""
         from polarkit.models.portable.runtime import Int8Backend
 
-        self.backbone.save(self.backbone.body(), self.stem)
         try:
+            self.backbone.save(self.backbone.body(), self.stem)
             return Int8Backend(self.stem, self.backbone.encoder, True, self.runtime.max_tokens_per_batch)
         finally:
-            shutil.rmtree(self.stem)
+            shutil.rmtree(self.stem, ignore_errors=True)
 
     @cached_property
     def _all(self) -> np.ndarray:
         backbone, tokens, parts = self.backbone, self.tokens.tokens, []
+        # A run that is continued with or without --int8 must not learn from one kind and be judged on the other.
+        kind = "int8" if self.runtime.precision == "int8" else "distinct"
         with tqdm(desc="computing features", total=len(tokens), unit=" rows") as bar:
             for start in range(0, len(tokens), ROWS_A_FILE):
-                path = Path(f"{self.stem}-distinct-{start}.npy")
+                path = Path(f"{self.stem}-{kind}-{start}.npy")
                 if not path.exists():
                     # Loading the backbone happens once, and must not count towards the pace.
                     backend = self._backend

@@ -44,7 +44,8 @@ def head_logits(graph: Graph, heads: list[ProbeHead], states: Value) -> list[Val
         if head.ngrams:
             result = graph.Add(result, _ngram_logits(graph, head.ngrams, graph.Shape(states, end=1), *counts))
         if head.hidden:
-            result = graph.Div(graph.Add(result, hidden_logits(head.hidden)), 2.0)
+            share = head.hidden.share
+            result = graph.Add(graph.Mul(result, 1 - share), graph.Mul(hidden_logits(head.hidden), share))
         if task.parent:
             result = _joint(graph, result, np.array(task.labels) == task.parent)
         result = graph.Add(result, chosen(shift[:, None]))
