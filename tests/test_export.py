@@ -13,6 +13,7 @@ import pandas as pd
 import pytest
 from polarkit.export import export, main
 from running import ROOT, flags, read, scores, texts_of, trained
+from test_probe_hidden_layer import force_hidden_layer
 from tiny import CUES, polar_folder, tiny_backbone
 
 import ensemble
@@ -89,13 +90,14 @@ def gap_to_polarkit(run, folder, bare, texts, precision=None):
 )
 def test_the_cards_snippet_gives_predicts_scores(data, backbones, bare, tmp_path, monkeypatch, kind, options):
     # Probes without a hidden layer are among those of the released formats.
-    monkeypatch.setattr("polarkit.models.classic.probe_head.ROWS_FOR_HIDDEN_LAYER", 0)
+    force_hidden_layer(monkeypatch)
     several = ",".join(map(str, backbones[: 1 + ("task" in options)]))
     model = {"model": kind, "backbone": several} if kind == "probe" else {"model": backbones[0], "max_steps": 40}
     run = trained(tmp_path / "run", data=data if "task" in options else data.parent / "own.csv", **model, **options)
     main([str(run), *flags(output=tmp_path / "export")])
     assert gap_to_polarkit(run, tmp_path / "export", bare, texts_of(data / "test") + ODD_TEXTS) < 1e-4
     if kind == "probe":
+        assert (run / "hidden.safetensors").exists()
         assert gap_to_polarkit(run, tmp_path / "export", bare, [""]) < 1e-4
 
 

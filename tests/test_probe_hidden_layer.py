@@ -12,6 +12,12 @@ from polarkit.models.classic import probe_head
 from polarkit.models.neural import hidden_layer_fit
 
 
+def force_hidden_layer(monkeypatch, rows=0):
+    """The tiny data hangs on keywords, so the trial's verdict is replaced: only every second label is harmed."""
+    monkeypatch.setattr(probe_head, "ROWS_FOR_HIDDEN_LAYER", rows)
+    monkeypatch.setattr(probe_head, "_harmed_labels", lambda _, choices: np.arange(len(choices.few)) % 2 == 1)
+
+
 def crossed(seed, rows):
     """The first label holds where two states agree in sign, which no line can tell. Spanish reverses the second."""
     _, x, langs = sample(seed, rows)
@@ -66,7 +72,7 @@ def test_odd_labels_give_repeatable_probabilities_and_leave_torchs_seed_alone(se
 
 
 def test_a_stored_run_predicts_with_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(probe_head, "ROWS_FOR_HIDDEN_LAYER", 0)
+    force_hidden_layer(monkeypatch)
     data, base = polar_folder(tmp_path / "data"), tiny_backbone(tmp_path / "base")
     run = trained(tmp_path / "run", task="polar", data=data, model="probe", backbone=base)
     np.testing.assert_allclose(probabilities(predicted(run, data / "test")), probabilities(stored(run)), atol=1e-4)
@@ -80,6 +86,6 @@ def test_a_refit_and_the_model_that_is_judged_for_it_are_alike(tmp_path, monkeyp
     fit_layer = hidden_layer_fit.fit_hidden_layer
     monkeypatch.setattr(hidden_layer_fit, "fit_hidden_layer", lambda *own: rows.append(len(own[0])) or fit_layer(*own))
     # More than train has, and fewer than with validation.
-    monkeypatch.setattr(probe_head, "ROWS_FOR_HIDDEN_LAYER", 150)
+    force_hidden_layer(monkeypatch, rows=150)
     trained(tmp_path / "run", task="polardetect", data=data, model="probe", backbone=base, refit=True)
-    assert rows[0] < 150 < rows[-1] and len(rows) > 3
+    assert rows[0] == 120 and rows[-1] == 180

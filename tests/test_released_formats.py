@@ -5,6 +5,7 @@ predict.py wrote for posts.csv. The HTML pages are left out. Each polar-stack is
 format2/every-kind is from release 0.3.0: a run of each kind, an ensemble of each method, and an interrupted run.
 format3 is from release 0.6.0: a calibrated run and an ensemble of it, with their tables under --scores.
 format4 is from release 0.7.0: a folder of --model auto, whose probe has n-grams and two backbones.
+format5 is from release 0.10.0: a probe with a hidden layer, on made-up words, and a stack that is outright in Italian.
 """
 
 import shutil
@@ -53,11 +54,13 @@ def test_a_run_that_an_earlier_release_began_is_continued(every_kind, capsys):
 
 
 @pytest.mark.parametrize(
-    ("version", "name"), [(1, "run"), (1, "ensemble"), (2, "probe"), (3, "run"), (3, "ensemble"), (4, "auto")]
+    ("version", "name"),
+    [(1, "run"), (1, "ensemble"), (2, "probe"), (3, "run"), (3, "ensemble"), (4, "auto"), (5, "stack")],
 )
 def test_it_predicts_what_it_did(tmp_path, version, name):
     folder = shutil.copytree(FROZEN.with_name(f"format{version}"), tmp_path / "copy")
-    table = predicted(folder / name, FROZEN / "posts.csv", scores=version >= 3 or None)
+    posts = (folder if version >= 5 else FROZEN) / "posts.csv"
+    table = predicted(folder / name, posts, scores=version >= 3 or None)
     pd.testing.assert_frame_equal(table, pd.read_csv(folder / f"{name}.csv"), check_dtype=False, atol=1e-5)
 
 
