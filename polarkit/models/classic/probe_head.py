@@ -133,8 +133,9 @@ def fit_head(examples: Examples, choices: HeadChoices | None = None) -> ProbeHea
     if choices.hidden_share.any():
         from polarkit.models.neural.hidden_layer_fit import fit_hidden_layer
 
-        layer = fit_hidden_layer(states, sides, rows_by_language, examples.seed, examples.precision)
-        hidden = HiddenLayer(*layer, choices.hidden_share)
+        hidden = fit_hidden_layer(
+            states, sides, rows_by_language, choices.hidden_share, examples.seed, examples.precision
+        )
     directions = _name_directions(states, None if names is None else (names - centre) * scale, choices.few)
     features = SideBySide(states, sparse.hstack([tfidf, sparse.csr_array(states @ directions)], format="csr"))
     # A label has a weight for its own name's direction alone.

@@ -5,9 +5,9 @@ import torch
 from torch.nn.functional import softplus
 
 from polarkit.data.posts import UNKNOWN_LANGUAGE
+from polarkit.models.classic.hidden_layer import HiddenLayer
 from polarkit.models.neural.devices import DTYPES, fastest_on_cpu
 from polarkit.models.neural.seeding import CPU
-from polarkit.storage.arrays import Arrays
 
 UNITS, EPOCHS, BATCH_ROWS = 256, 10, 256
 RATE, WARMUP, WEIGHT_DECAY, DROPOUT = 1e-3, 0.05, 0.1, 0.3
@@ -51,12 +51,14 @@ class _Network(torch.nn.Module):
 
 @torch.enable_grad()
 def fit_hidden_layer(
-    states: np.ndarray, sides: np.ndarray, rows_by_language: dict[str, np.ndarray], seed: int, precision: str | None
-) -> tuple[np.ndarray, dict[str, Arrays]]:
-    """A `HiddenLayer`'s `weights` and `by_language`.
-
-    `states` are centred and about 1 long. `sides` say how much each row counts for and against each label.
-    """
+    states: np.ndarray,
+    sides: np.ndarray,
+    rows_by_language: dict[str, np.ndarray],
+    share: np.ndarray,
+    seed: int,
+    precision: str | None,
+) -> HiddenLayer:
+    """`states` are centred and about 1 long. `sides` say how much each row counts for and against each label."""
     names, codes = [UNKNOWN_LANGUAGE, *rows_by_language], torch.zeros(len(states), dtype=torch.long)
     for code, rows in enumerate(rows_by_language.values(), 1):
         codes[rows] = code
@@ -90,7 +92,7 @@ def fit_hidden_layer(
     network.requires_grad_(False)
     arrays = {"bias": network.bias(), "output": network.output().transpose(0, 1), "intercept": network.intercept}
     by_language = {name: {key: own[code].numpy() for key, own in arrays.items()} for code, name in enumerate(names)}
-    return (network.weights * width**0.5).numpy(), by_language
+    return HiddenLayer((network.weights * width**0.5).numpy(), by_language, share)
 
 
 def _base_logits(sides: np.ndarray, rows_by_language: dict[str, np.ndarray]) -> torch.Tensor:
